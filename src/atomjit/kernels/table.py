@@ -1,0 +1,89 @@
+"""Radial functions as piecewise polynomials, refined until their measured error is small enough."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.polynomial import legendre, polynomial
+
+DEGREE = 3
+SHORTEST = 0.09  # Å, just below the distance at which atoms count as overlapping
+LOOKUP_CELLS = 4096  # the narrowest interval is one cell
+TOLERANCE = 2e-5  # root-mean-square error of the slope, relative to the function's size per Å
+
+_COARSEST = 8
+_MOST_INTERVALS = 1024
+_SIZE_STEP = 128
+# Interpolating at the Lobatto points makes the pieces meet, and their slopes nearly the best possible.
+_NODES = np.concatenate([[-1], legendre.Legendre.basis(DEGREE).deriv().roots(), [1]])
+_CHECKS = -np.cos(np.linspace(0, np.pi, DEGREE + 4))
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """k = lookup[int(r * scale)];  t = (r - centre[k]) * stretch[k];  w = sum of coefficients[k, n] * t**n"""
+
+    scale: float  # 1/Å
+    lookup: np.ndarray  # [LOOKUP_CELLS + 1] int32; clamp the index to its last entry
+    centre: np.ndarray  # [intervals] Å
+    stretch: np.ndarray  # [intervals] 1/Å
+    coefficients: np.ndarray  # [intervals, DEGREE + 1, columns]
+
+    def __call__(self, r: np.ndarray) -> np.ndarray:
+        k = self.lookup[np.minimum((r * self.scale).astype(int), LOOKUP_CELLS)]
+        powers = polynomial.polyvander((r - self.centre[k]) * self.stretch[k], DEGREE)
+        return np.einsum("en,enc->ec", powers, self.coefficients[k])
+
+
+def tabulate(radial: Callable[[np.ndarray], np.ndarray], cutoff: float) -> Table | None:
+    """Tabulate `radial` ([n] distances to [n, columns], float64), or return None if it is too rough for a table."""
+    cell = cutoff / LOOKUP_CELLS
+    typical = _size(radial(np.linspace(0.3, 0.7, 32) * cutoff))
+    bounds = np.linspace(int(SHORTEST / cell), LOOKUP_CELLS, _COARSEST + 1).astype(int)
+    pending = np.stack([bounds[:-1], bounds[1:]], axis=1)
+    pieces: list[tuple[int, int, np.ndarray]] = []
+    while len(pending):
+        if len(pieces) + len(pending) > _MOST_INTERVALS:
+            return None
+        coefficients, slope_error, size = _fit(radial, pending * cell, cutoff)
+        excess = slope_error / (TOLERANCE * np.maximum(size, typical) + np.finfo(float).tiny)
+        widths = pending[:, 1] - pending[:, 0]
+        # Where the curvature jumps, the error falls only as fast as the width, so the narrowest get some slack.
+        good = excess <= np.where(widths == 1, 10, 1)
+        if not np.isfinite(excess).all() or (widths[~good] == 1).any():
+            return None
+        pieces += [(first, last, fit) for (first, last), fit in zip(pending[good], coefficients[good], strict=True)]
+        parts = np.clip(np.ceil(excess[~good] ** (1 / DEGREE)), 2, 4).astype(int)
+        cuts = [np.unique(np.linspace(*ends, n + 1).astype(int)) for ends, n in zip(pending[~good], parts, strict=True)]
+        pending = np.array([pair for cut in cuts for pair in zip(cut[:-1], cut[1:], strict=True)], dtype=int)
+    return _assemble(sorted(pieces, key=lambda piece: piece[0]), cell)
+
+
+def _size(values: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.mean(values**2, axis=(-2, -1)))
+
+
+def _fit(radial: Callable, ends: np.ndarray, cutoff: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each interval's coefficients, slope error against an interpolant three degrees higher, and size."""
+    centre, half = ends.mean(axis=1, keepdims=True), np.diff(ends) / 2
+    r = np.minimum(centre + half * np.concatenate([_NODES, _CHECKS]), np.nextafter(cutoff, 0))
+    values = radial(r.ravel()).reshape(*r.shape, -1)
+    fit = np.linalg.inv(polynomial.polyvander(_NODES, DEGREE)) @ values[:, : len(_NODES)]
+    error = np.linalg.inv(polynomial.polyvander(_CHECKS, len(_CHECKS) - 1)) @ values[:, len(_NODES) :]
+    error[:, : DEGREE + 1] -= fit
+    slope_error = polynomial.polyvander(_CHECKS, len(_CHECKS) - 2) @ polynomial.polyder(error, axis=1)
+    return fit, _size(slope_error) / half[:, 0], _size(values)
+
+
+def _assemble(pieces: list[tuple[int, int, np.ndarray]], cell: float) -> Table:
+    first, last, fits = (np.array(column) for column in zip(*pieces, strict=True))
+    lookup = np.searchsorted(first, np.arange(LOOKUP_CELLS + 1), side="right").clip(1) - 1
+    # Spare rows keep the table's shape, and so the executable, when the weights change a little.
+    spare = (0, -len(pieces) % _SIZE_STEP)
+    return Table(
+        scale=1 / cell,
+        lookup=lookup.astype(np.int32),
+        centre=np.pad((first + last) * cell / 2, spare),
+        stretch=np.pad(2 / ((last - first) * cell), spare),
+        coefficients=np.pad(fits, (spare, (0, 0), (0, 0))),
+    )
