@@ -1,0 +1,39 @@
+"""What every format must settle: one known element, fully present, on each site."""
+
+from typing import NoReturn
+
+from ase import Atoms
+from ase.data import chemical_symbols
+
+from atomjit.support.errors import StructureError
+
+_SYMBOLS = {symbol.upper(): symbol for symbol in chemical_symbols[1:]} | {"D": "H"}
+
+
+def element_named(text: str) -> str | None:
+    """The element whose symbol this is, in any case. Deuterium is hydrogen."""
+    return _SYMBOLS.get(text.upper())
+
+
+def is_full(occupancy: float) -> bool:
+    return abs(occupancy - 1) < 1e-3
+
+
+def refuse_partial(site: str, occupancy: object) -> NoReturn:
+    raise StructureError(
+        f"partial occupancy: site {site} has occupancy {occupancy}, so the file gives an average and not one "
+        "structure. Make an ordered supercell first."
+    )
+
+
+def check_definite(atoms: Atoms) -> None:
+    if len(atoms) == 0:
+        raise StructureError("there are no atoms in it. If the format was mistaken, name it with --format.")
+    if not atoms.numbers.all():
+        raise StructureError(f"atom {atoms.numbers.argmin()} has no element (X). Name its element or remove it.")
+    # ASE fills a shared site with its majority element, and carries the truth along in this entry.
+    occupancies = atoms.info.get("occupancy")
+    if isinstance(occupancies, dict):
+        for site, shares in occupancies.items():
+            if isinstance(shares, dict) and not all(isinstance(s, str) or is_full(s) for s in shares.values()):
+                refuse_partial(site, ", ".join(f"{symbol} {share}" for symbol, share in shares.items()))
