@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from atomjit.models.formats import damaged
 from atomjit.support.errors import ModelError
 
 # Training settings hold NumPy arrays and scalars, which NumPy 1 pickled under other names.
@@ -32,11 +33,7 @@ def read_torch_data(path: Path, offset: int = 0) -> Any:
     except pickle.UnpicklingError as error:
         raise ModelError(
             f"{path} holds Python objects besides weights and settings, so it was not opened. If you trust it, "
-            "load it with torch and pass the module to atomjit.convert. A MACE model's name must end in .model."
+            "open it with torch.load(weights_only=False) and save it again without them."
         ) from error
     except Exception as error:  # torch's reader fails in many ways on a damaged archive
         raise damaged(path) from error
-
-
-def damaged(path: Path) -> ModelError:
-    return ModelError(f"{path} is truncated or damaged. Copy or download it again.")

@@ -12,9 +12,10 @@ import torch
 from e3nn import o3
 
 from atomjit.models.built import BuiltModel, choose_head, symbols_of
+from atomjit.models.formats import damaged
 from atomjit.models.locate import locate
 from atomjit.models.nequix.network import Architecture, Nequix
-from atomjit.models.torch_file import damaged, read_torch_data
+from atomjit.models.torch_file import read_torch_data
 from atomjit.support.errors import ModelError
 
 

@@ -1,0 +1,253 @@
+"""Other people's models beside their own calculators: the largest differences, and the speed ratio at 64 atoms.
+
+Each family runs in a process of its own, because their packages change global state. The MACE rows need an
+environment with atomjit[mace]: run this script with that environment's Python.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from importlib import import_module
+from importlib.metadata import distribution
+from pathlib import Path
+
+import ase.io
+import numpy as np
+import torch
+from ase import Atoms
+from ase.build import bulk, molecule
+from ase.calculators.calculator import Calculator
+from ase.calculators.emt import EMT
+from ase.data import chemical_symbols
+from ase.stress import full_3x3_to_voigt_6_stress
+
+import atomjit
+
+ROOT = Path(__file__).resolve().parents[1]
+NUMBERS = [*range(1, 84), *range(89, 95)]  # the elements of MPtrj
+ELEMENTS = [chemical_symbols[number] for number in NUMBERS]
+
+
+def example(name):
+    sys.path.append(str(ROOT / "examples"))
+    return import_module(f"convert_{name}")
+
+
+class ModuleCalculator(Calculator):
+    """Eager PyTorch behind ASE, for modules whose authors provide no calculator."""
+
+    implemented_properties = ("energy", "forces", "stress")
+
+    def __init__(self, energy, cutoff):
+        super().__init__()
+        self.energy, self.cutoff = energy, cutoff
+
+    def calculate(self, atoms=None, properties=None, system_changes=None):
+        from torch_geometric.data import Data
+        from vesin import ase_neighbor_list
+
+        super().calculate(atoms)
+        receivers, senders, shifts = (torch.tensor(a.astype(int)) for a in ase_neighbor_list("ijS", atoms, self.cutoff))
+        positions = torch.tensor(atoms.positions, requires_grad=True)
+        strain = torch.zeros(3, 3, dtype=torch.float64, requires_grad=True)
+        vectors = positions[senders] - positions[receivers] + shifts.double() @ torch.tensor(atoms.cell.array)
+        data = Data(
+            z=torch.tensor(atoms.numbers),
+            edge_index=torch.stack([senders, receivers]),
+            edge_vec=(vectors + vectors @ strain).float(),
+            batch=torch.zeros(len(atoms), dtype=torch.long),
+        )
+        energy = self.energy(data).sum()
+        gradient, virial = (part.numpy() for part in torch.autograd.grad(energy, [positions, strain]))
+        stress = full_3x3_to_voigt_6_stress(virial) / atoms.get_volume()
+        self.results = {"energy": energy.item(), "forces": -gradient, "stress": stress}
+
+
+def schnet(folder, shared):
+    from torch_geometric.nn.models import SchNet
+
+    model, adapter = SchNet(cutoff=5.0), example("schnet")
+    return adapter.convert(model, ELEMENTS), ModuleCalculator(lambda data: adapter.forward(model, data), 5.0)
+
+
+def message_passing(folder, shared):
+    model = example("message_passing").Network()
+    return atomjit.convert(model, cutoff=5.0, elements=ELEMENTS), ModuleCalculator(model, 5.0)
+
+
+def nequix_torch(folder, shared):
+    from nequix.calculator import NequixCalculator
+
+    peer = NequixCalculator(model_path=shared / "models" / "nequix-mp-1.pt", backend="torch", use_kernel=False)
+    return example("nequix_torch").convert(peer.model, peer.config["atomic_numbers"]), peer
+
+
+def nequip(folder, shared):
+    from nequip.data.transforms import ChemicalSpeciesToAtomTypeMapper, NeighborListTransform
+    from nequip.integrations.ase import NequIPCalculator
+    from nequip.model import NequIPGNNModel
+    from nequip.utils.global_state import set_global_state
+
+    set_global_state()
+    model = NequIPGNNModel(
+        **{"seed": 0, "model_dtype": "float32", "type_names": ELEMENTS, "r_max": 5.0, "avg_num_neighbors": 30.0},
+        **{"num_layers": 4, "l_max": 2, "parity": True, "num_features": 32, "per_type_energy_scales": 10.0},
+        per_type_energy_shifts={symbol: -0.1 * index for index, symbol in enumerate(ELEMENTS)},
+    ).eval()
+    mapper = ChemicalSpeciesToAtomTypeMapper(ELEMENTS, {symbol: symbol for symbol in ELEMENTS})
+    peer = NequIPCalculator(model, "cpu", transforms=[mapper, NeighborListTransform(r_max=5.0)])
+    return example("nequip").convert(model), peer
+
+
+def sevennet_fine_tuned(folder, shared):
+    """SevenNet-0 after one epoch of its authors' training command on copper labelled by ASE's EMT."""
+    from sevenn.calculator import SevenNetCalculator
+    from sevenn.main import sevenn as train
+    from sevenn.util import load_checkpoint
+    from yaml import safe_dump
+
+    frames = [bulk("Cu", a=a).repeat((2, 1, 1)) for a in (3.5, 3.7)]
+    for frame in frames:
+        frame.rattle(0.1)
+        frame.calc = EMT()
+        frame.get_stress()
+    ase.io.write(folder / "copper.extxyz", frames)
+    settings = load_checkpoint("7net-0").yaml_dict("continue")
+    settings["train"].update(epoch=1, per_epoch=1, optim_param={"lr": 1e-3})
+    settings["train"]["continue"].update(reset_optimizer=True, reset_scheduler=True, reset_epoch=True)
+    data = str(folder / "copper.extxyz")
+    settings["data"].update(batch_size=2, load_trainset_path=data, load_validset_path=data)
+    (folder / "input.yaml").write_text(safe_dump(json.loads(json.dumps(settings))))
+    parser = argparse.ArgumentParser()
+    train.cmd_parser_train(parser)
+    train.run(parser.parse_args([str(folder / "input.yaml"), "--working_dir", str(folder)]))
+    return atomjit.load(folder / "checkpoint_1.pth"), SevenNetCalculator(folder / "checkpoint_1.pth")
+
+
+def sevennet_multi_modal(folder, shared):
+    from sevenn.calculator import SevenNetCalculator
+
+    path = distribution("sevenn").locate_file("sevenn/pretrained_potentials/SevenNet_MF_0/checkpoint_sevennet_mf_0.pth")
+    return atomjit.load(path, head="R2SCAN"), SevenNetCalculator(path, modal="R2SCAN")
+
+
+def random_mace(path, first, later, head=None, **settings):
+    """Save a MACE with random weights in float64, as training does. Its calculator runs in float32, like ours."""
+    import mace.modules
+    from e3nn import o3
+    from mace.calculators import MACECalculator
+    from mace.tools.torch_tools import default_dtype
+
+    heads = settings.get("heads", ["Default"])
+    with default_dtype("float64"):
+        model = mace.modules.ScaleShiftMACE(
+            **{"r_max": 6.0, "num_bessel": 10, "num_polynomial_cutoff": 5, "num_interactions": 2},
+            **{"MLP_irreps": o3.Irreps("16x0e"), "gate": torch.nn.functional.silu, "use_reduced_cg": False},
+            **{"num_elements": len(NUMBERS), "atomic_numbers": NUMBERS, "avg_num_neighbors": 4.0},
+            interaction_cls_first=mace.modules.interaction_classes[first],
+            interaction_cls=mace.modules.interaction_classes[later],
+            atomic_energies=np.random.default_rng(0).uniform(-9, -1, (len(heads), len(NUMBERS))),
+            atomic_inter_scale=np.linspace(4, 6, len(heads)).tolist(),
+            atomic_inter_shift=np.linspace(0.2, 0.4, len(heads)).tolist(),
+            **{**settings, "hidden_irreps": o3.Irreps(settings["hidden_irreps"])},
+        )
+    torch.save(model, path)
+    return atomjit.load(path, head=head), MACECalculator(str(path), default_dtype="float32", head=head)
+
+
+def mace_mp_0(folder, shared):
+    """The architecture of MACE-MP-0 medium."""
+    block = "RealAgnosticResidualInteractionBlock"
+    return random_mace(folder / "mace.model", block, block, hidden_irreps="128x0e+128x1o", max_ell=3, correlation=3)
+
+
+def mace_two_heads(folder, shared):
+    """A small model with what later MACE foundation models add: heads, density blocks, ZBL and Agnesi's transform."""
+    blocks = "RealAgnosticDensityInteractionBlock", "RealAgnosticDensityResidualInteractionBlock"
+    size = {"hidden_irreps": "32x0e+32x1o", "max_ell": 2, "correlation": 2}
+    additions = {"heads": ["pbe", "r2scan"], "pair_repulsion": True, "distance_transform": "Agnesi"}
+    return random_mace(folder / "heads.model", *blocks, head="r2scan", **size, **additions)
+
+
+BUILDERS = (schnet, message_passing, nequix_torch, nequip, sevennet_fine_tuned, sevennet_multi_modal)
+FAMILIES = {builder.__name__.replace("_", "-"): builder for builder in (*BUILDERS, mace_mp_0, mace_two_heads)}
+
+
+def structures():
+    """Small cells without symmetry, so that a wrong sign or order of edges shows."""
+    corners = [(0, 0, 0), (0.5, 0.5, 0.5), (0.5, 0.5, 0), (0.5, 0, 0.5), (0, 0.5, 0.5)]
+    perovskite = Atoms("SrTiO3", scaled_positions=corners, cell=[3.9] * 3, pbc=True)
+    salt = bulk("NaCl", "rocksalt", a=5.4, cubic=True)
+    salt.set_cell(salt.cell @ [[1, 0.1, 0], [0, 1, 0.05], [0, 0, 0.95]], scale_atoms=True)
+    frames = [perovskite, salt, molecule("CH3OH", vacuum=1.5, pbc=True)]
+    for frame in frames:
+        frame.rattle(0.1, seed=1)
+    return frames
+
+
+def results(calculator, atoms):
+    atoms.calc = calculator
+    return atoms.get_potential_energy() / len(atoms), atoms.get_forces(), atoms.get_stress()
+
+
+def step_ms(calculator):
+    atoms, times = bulk("Si", a=5.43, cubic=True).repeat(2), []
+    while len(times) < 8 or sum(times[3:]) < 2:
+        atoms.rattle(1e-3, seed=len(times))
+        start = time.perf_counter()
+        results(calculator, atoms)
+        times.append(time.perf_counter() - start)
+    return 1e3 * statistics.median(times[3:])
+
+
+def measure(family, folder, shared, timed):
+    torch.manual_seed(0)
+    potential, peer = FAMILIES[family](folder, shared)
+    calculator = atomjit.JaxCalculator(potential)
+    frames = structures()
+    ours, theirs = ([results(side, frame.copy()) for frame in frames] for side in (calculator, peer))
+    row = {"family": family, "report": str(potential.report)}
+    row["largest_force"] = max(float(np.abs(forces).max()) for _, forces, _ in theirs)
+    for index, quantity in enumerate(("energy", "forces", "stress")):
+        row[quantity] = float(np.max([np.abs(a[index] - b[index]).max() for a, b in zip(ours, theirs, strict=True)]))
+    row["peer_energies"] = [float(energy) * len(frame) for (energy, _, _), frame in zip(theirs, frames, strict=True)]
+    ase.io.write(folder / "structures.traj", frames)
+    if timed:
+        row["ms"], row["peer_ms"] = step_ms(calculator), step_ms(peer)
+    return row
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("families", nargs="+", choices=FAMILIES, metavar="FAMILY", help=", ".join(FAMILIES))
+    parser.add_argument("--shared", type=Path, default=ROOT.parent / "shared", help="holds models/nequix-mp-1.pt")
+    parser.add_argument("--parity-only", action="store_true")
+    parser.add_argument("--here", type=Path, metavar="FOLDER", help="run in this process, and keep the files in FOLDER")
+    arguments = parser.parse_args()
+    if arguments.here:
+        warnings.simplefilter("ignore")
+        rows = [
+            measure(name, arguments.here, arguments.shared, not arguments.parity_only) for name in arguments.families
+        ]
+        (arguments.here / "rows.json").write_text(json.dumps(rows))
+        return
+    options = ["--shared", arguments.shared, *["--parity-only"] * arguments.parity_only]
+    for family in arguments.families:
+        with tempfile.TemporaryDirectory() as folder:
+            command = [sys.executable, __file__, family, "--here", folder, *options]
+            subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+            (row,) = json.loads(Path(folder, "rows.json").read_text())
+        line = f"{family}: {row['energy']:.0e} eV/atom, {row['forces']:.0e} eV/Å, {row['stress']:.0e} eV/Å³"
+        line += f" (forces up to {row['largest_force']:.1f} eV/Å)"
+        if "ms" in row:
+            line += f"; {row['ms']:.1f} ms against {row['peer_ms']:.0f}, {row['peer_ms'] / row['ms']:.1f}×"
+        print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()

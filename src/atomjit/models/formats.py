@@ -1,0 +1,70 @@
+"""Telling model files apart without importing torch or running anything in them."""
+
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from atomjit.support.errors import ModelError
+
+_KNOWN = "a Nequix .nqx or .pt, a SevenNet .pth, a MACE .model or an .atomjit export"
+
+
+@dataclass(frozen=True)
+class Family:
+    module: str  # under atomjit.models; it has build(path, head)
+    extra: str  # that installs `packages`
+    packages: dict[str, str]  # import name to distribution; their versions shape a conversion
+
+
+_TORCH = {"torch": "torch", "torch_geometric": "torch-geometric", "e3nn": "e3nn"}
+NEQUIX = Family("nequix", "torch", _TORCH)
+SEVENNET = Family("sevennet", "sevennet", {"sevenn": "sevenn", **_TORCH})
+MACE = Family("mace", "mace", {"mace": "mace-torch", **_TORCH})
+
+
+def family_of(path: Path) -> Family | None:
+    """The family that a checkpoint's contents belong to, or None for an export."""
+    with path.open("rb") as file:
+        start = file.read(64)
+    if start.startswith(b'{"'):
+        return NEQUIX
+    if start.startswith(b"PK\x03\x04"):
+        return _family_of_archive(path)
+    if start.startswith(b"version https://git-lfs"):
+        raise ModelError(f"{path} is a Git LFS pointer, not the model. Fetch the real file with 'git lfs pull'.")
+    if start.lstrip().lower().startswith((b"<!doctype", b"<html")):
+        raise ModelError(f"{path} is a web page, not the model. Download it again, from the link to the raw file.")
+    if start[8:10] == b'{"' or path.suffix.lower() == ".atomjit":
+        return None
+    if len(start) < 10:
+        raise damaged(path)
+    raise ModelError(f"{path} is not a model that atomjit can load. Give {_KNOWN}.")
+
+
+def _family_of_archive(path: Path) -> Family:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = {name.partition("/")[2]: name for name in archive.namelist()}
+            pickled = archive.read(members["data.pkl"]) if "data.pkl" in members else b""
+    except zipfile.BadZipFile as error:
+        raise damaged(path) from error
+    if "constants.pkl" in members:
+        raise ModelError(
+            f"{path} is a compiled (TorchScript) model. Give the file it was compiled from: "
+            "SevenNet's checkpoint_*.pth, or the MACE .model without 'compiled' or 'lammps' in its name."
+        )
+    if b"mace.modules.models" in pickled or b"mace.modules.extensions" in pickled:
+        # The suffix is the user's consent: no other kind of file can run code.
+        if path.suffix.lower() != ".model":
+            raise ModelError(f"{path} is a MACE pickle, which runs code. If you trust it, rename it to end in .model.")
+        return MACE
+    if b"model_state_dict" in pickled:
+        return SEVENNET
+    raise ModelError(
+        f"{path} is an archive, but not {_KNOWN}. For any other PyTorch model, or for bare weights, "
+        "build the module yourself and pass it to atomjit.convert."
+    )
+
+
+def damaged(path: Path) -> ModelError:
+    return ModelError(f"{path} is truncated or damaged. Copy or download it again.")

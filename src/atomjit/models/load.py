@@ -1,0 +1,97 @@
+"""`load`: from a name or a file to a `Potential`, converting each checkpoint only once."""
+
+import dataclasses
+import os
+import subprocess
+import sys
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from atomjit.models.catalogue import CATALOGUE
+from atomjit.models.formats import Family, family_of
+from atomjit.models.locate import locate, sha256_of
+from atomjit.potential.potential import Potential, build_potential
+from atomjit.program.program import Program
+from atomjit.program.storage import load_program
+from atomjit.support import errors
+from atomjit.support.cache import cached, source_version
+from atomjit.support.errors import ConversionError, ModelError
+from atomjit.support.extras import require
+
+
+def load(
+    model: str | os.PathLike[str],
+    *,
+    head: str | None = None,
+    dtype: str = "float32",
+    kernel: str = "auto",
+    device: Any = None,
+) -> Potential:
+    """Load a published model by name, a checkpoint, or an export.
+
+    Args:
+        model: a name from `atomjit models`, or the path of a Nequix `.nqx` or `.pt`, a SevenNet `.pth`, a MACE
+            `.model` or an `.atomjit` file. A MACE model is a pickle and runs code: load only one that you trust.
+        head: which head or modality to use, for a checkpoint that has several.
+        dtype: "float32" or "float64".
+        kernel: "auto", "fused" (or an error) or "xla".
+        device: "cpu", "cuda", "cuda:N", a torch device or a JAX device. By default, JAX's default device.
+    """
+    if not isinstance(model, str | os.PathLike):
+        raise TypeError(
+            f"load takes a name or a path, not a {type(model).__name__}. For a PyTorch module, use convert."
+        )
+    if not isinstance(head, str | None):
+        raise TypeError(f"head is the name of a head, not {head!r}.")
+    return build_potential(read_program(model, head), dtype=dtype, kernel=kernel, device=device)
+
+
+def read_program(model: str | os.PathLike[str], head: str | None = None) -> Program:
+    """The captured graph of a model, under its name or its file's stem."""
+    path = locate(model)
+    name = model if isinstance(model, str) and model in CATALOGUE else path.stem
+    family = family_of(path)
+    if family is not None:
+        return dataclasses.replace(load_program(_converted(family, path, head, name)), name=name)
+    if head is not None:
+        raise ModelError(f"{path} is an export, whose head was chosen when it was made. Leave out head={head!r}.")
+    return dataclasses.replace(load_program(path), name=name)
+
+
+def _converted(family: Family, path: Path, head: str | None, name: str) -> bytes:
+    require(family.extra, f"Converting {name}", *family.packages)
+    weights = sha256_of(path)
+
+    def convert() -> bytes:
+        print(f"atomjit: converting {name} from PyTorch. This takes up to a minute, once.", file=sys.stderr)
+        program = _capture_apart(family, path, head, name)
+        if sha256_of(path) != weights:  # else these weights would be cached under the old ones' hash
+            raise ModelError(f"{path} changed while it was read. Copy it away from the running training, and retry.")
+        return program
+
+    versions = [version(distribution) for distribution in family.packages.values()]
+    return cached("programs", repr((weights, head, versions, source_version())), convert)
+
+
+def _capture_apart(family: Family, path: Path, head: str | None, name: str) -> bytes:
+    """Capture in another process, because importing a model's package changes global state and holds on to memory."""
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "CUDA_VISIBLE_DEVICES": ""}
+    with tempfile.TemporaryDirectory(prefix="atomjit-") as folder:
+        output = Path(folder, "program")
+        arguments = [str(output), family.module, str(path), name, *([] if head is None else [head])]
+        command = [sys.executable, "-P", "-m", "atomjit.models.capture_process", *arguments]
+        process = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True)
+        if process.returncode == 0:
+            return output.read_bytes()
+        if (refusal := output.with_suffix(".error")).exists():
+            kind, _, message = refusal.read_text("utf-8", "surrogateescape").partition("\n")
+            raise getattr(errors, kind, ModelError)(message)
+    if process.returncode < 0:
+        raise ConversionError(
+            f"The process converting {name} was ended by signal {-process.returncode}, perhaps for lack of memory. "
+            "Run 'atomjit export' on a larger machine and load the exported file here."
+        )
+    traceback = process.stderr.decode(errors="replace")[-3000:]
+    raise ConversionError(f"Converting {name} failed. The end of its output:\n{traceback}")
