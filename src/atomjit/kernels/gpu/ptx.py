@@ -1,0 +1,204 @@
+"""A small writer of PTX, the portable assembly language of NVIDIA GPUs, and the way to launch it from JAX.
+
+The driver compiles PTX for whichever card it has, and caches the result, so no compiler has to be installed. It also
+allocates the registers and contracts products and sums, which lets this writer stay naive.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+
+from atomjit.kernels.spec import Array
+
+WARP = 32
+_WHOLE_WARP = 0xFFFFFFFF
+_WARPS_IN_BLOCK = 4
+_WORD = 4  # bytes
+_REGISTER_PREFIXES = {"pred": "%p", "u32": "%r", "u64": "%a", "f32": "%f", "f64": "%d"}
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A register. Arithmetic on it writes instructions into its kernel."""
+
+    kernel: Kernel
+    kind: str
+    name: str
+
+    def apply(self, opcode: str, *others: Operand) -> Value:
+        return self.kernel.compute(f"{opcode}.{self.kind}", self.kind, self, *others)
+
+    def compare(self, relation: str, other: Operand) -> Value:
+        return self.kernel.compute(f"setp.{relation}.{self.kind}", "pred", self, other)
+
+    def assign(self, other: Operand) -> None:
+        self.kernel.write(f"mov.{self.kind} {self.name}, {_text(other, self.kind)}")
+
+    def __add__(self, other: Operand) -> Value:
+        return self if other == 0 else self.apply("add", other)
+
+    def __sub__(self, other: Operand) -> Value:
+        return self.apply("sub", other)
+
+    def __mul__(self, other: Operand) -> Value:
+        return self if other == 1 else self.apply("mul.lo" if self.kind == "u32" else "mul", other)
+
+    def __lt__(self, other: Operand) -> Value:
+        return self.compare("lt", other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+Operand = Value | float
+
+
+def _text(operand: Operand, kind: str) -> str:
+    if isinstance(operand, Value):
+        return operand.name
+    if kind == "f32":
+        return f"0f{np.float32(operand).view(np.uint32):08X}"
+    if kind == "f64":
+        return f"0d{np.float64(operand).view(np.uint64):016X}"
+    return str(operand)
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """An address in the device's memory. Offsets and strides count 32-bit words."""
+
+    address: Value
+
+    def at(self, index: Value, stride: int = 1) -> Pointer:
+        return Pointer(index.kernel.compute("mad.wide.u32", "u64", index, stride * _WORD, self.address))
+
+    def load(self, kind: str = "f32", offset: int = 0) -> Value:
+        value = self.address.kernel.register(kind)
+        value.kernel.write(f"ld.global.nc.{kind} {value.name}, {self._text(offset)}")
+        return value
+
+    def load_four(self, offset: int = 0) -> list[Value]:
+        values = [self.address.kernel.register("f32") for _ in range(4)]
+        names = ", ".join(value.name for value in values)
+        self.address.kernel.write(f"ld.global.nc.v4.f32 {{{names}}}, {self._text(offset)}")
+        return values
+
+    def store(self, value: Value, offset: int = 0, *, where: Value | None = None) -> None:
+        guard = f"@{where.name} " if where else ""
+        value.kernel.write(f"{guard}st.global.{value.kind} {self._text(offset)}, {value.name}")
+
+    def _text(self, offset: int) -> str:
+        return f"[{self.address.name}+{offset * _WORD}]"
+
+
+class Kernel:
+    """One kernel, run by a grid of warps: one for each task and slab. All the lanes of a warp must branch alike."""
+
+    def __init__(self, name: str, arrays: Sequence[str]) -> None:
+        self.name = name
+        self._lines: list[str] = []
+        self._counts: Counter[str] = Counter()
+        self.arrays = {array: self._parameter(array) for array in arrays}
+        self.lane = self._special("%tid.x")
+        self.task = self._special("%ctaid.x") * _WARPS_IN_BLOCK + self._special("%tid.y")
+        self.slab = self._special("%ctaid.y")
+
+    def write(self, instruction: str) -> None:
+        self._lines.append(f"  {instruction};")
+
+    def register(self, kind: str) -> Value:
+        self._counts[kind] += 1
+        return Value(self, kind, f"{_REGISTER_PREFIXES[kind]}{self._counts[kind] - 1}")
+
+    def compute(self, opcode: str, kind: str, *operands: Operand) -> Value:
+        """The result, of this kind, of one instruction. Constants take the kind that ends the opcode."""
+        result = self.register(kind)
+        texts = (_text(operand, opcode.rpartition(".")[2]) for operand in operands)
+        self.write(f"{opcode} {result.name}, {', '.join(texts)}")
+        return result
+
+    def variable(self, initial: Operand, kind: str = "f32") -> Value:
+        return self.compute(f"mov.{kind}", kind, initial)
+
+    def select(self, condition: Value, chosen: Value, otherwise: Operand) -> Value:
+        return chosen.apply("selp", otherwise, condition)
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        end = self._label()
+        self.write(f"@!{condition.name} bra.uni {end}")
+        yield
+        self._lines.append(f"{end}:")
+
+    @contextmanager
+    def repeat_while(self, condition: Callable[[], Value]) -> Iterator[None]:
+        start = self._label()
+        self._lines.append(f"{start}:")
+        with self.when(condition()):
+            yield
+            self.write(f"bra.uni {start}")
+
+    @contextmanager
+    def each_lane(self, condition: Value) -> Iterator[Value]:
+        """A loop, taken by the whole warp, over the lanes for which `condition` holds."""
+        pending = self.compute("vote.sync.ballot.b32", "u32", condition, _WHOLE_WARP)
+        with self.repeat_while(lambda: pending.compare("ne", 0)):
+            lane = pending.apply("bfind")
+            pending.assign(pending - self.compute("shl.b32", "u32", 1, lane))
+            yield lane
+
+    def from_lane(self, value: Value, lane: Value) -> Value:
+        return self.compute("shfl.sync.idx.b32", value.kind, value, lane, WARP - 1, _WHOLE_WARP)
+
+    def warp_sum(self, value: Value) -> Value:
+        for distance in (16, 8, 4, 2, 1):
+            value += self.compute("shfl.sync.bfly.b32", value.kind, value, distance, WARP - 1, _WHOLE_WARP)
+        return value
+
+    def finish(self) -> Source:
+        parameters = ", ".join(f".param .u64 {array}" for array in self.arrays)
+        registers = [f"  .reg .{kind} {prefix}<{self._counts[kind]}>;" for kind, prefix in _REGISTER_PREFIXES.items()]
+        head = [".version 6.0", ".target sm_50", ".address_size 64", f".visible .entry {self.name}({parameters})"]
+        head += [f".reqntid {WARP}, {_WARPS_IN_BLOCK}, 1", "{", *(line for line in registers if "<0>" not in line)]
+        return Source(self.name, tuple(self.arrays), "\n".join([*head, *self._lines, "  ret;", "}", ""]))
+
+    def _label(self) -> str:
+        self._counts["label"] += 1
+        return f"L{self._counts['label']}"
+
+    def _special(self, name: str) -> Value:
+        return self.variable(Value(self, "u32", name), "u32")
+
+    def _parameter(self, array: str) -> Pointer:
+        generic = self.register("u64")
+        self.write(f"ld.param.u64 {generic.name}, [{array}]")
+        return Pointer(generic.apply("cvta.to.global"))
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    arrays: tuple[str, ...]  # the inputs, then the outputs
+    text: str
+
+
+def launch(
+    source: Source, tasks: int, slabs: int, inputs: Mapping[str, Array], outputs: Sequence[jax.ShapeDtypeStruct]
+) -> Sequence[Array]:
+    """Run a kernel inside a jitted function. Spare tasks fill the last block, and outputs start uninitialised."""
+    shapes = {"grid": (-(-tasks // _WARPS_IN_BLOCK), slabs, 1), "block": (WARP, _WARPS_IN_BLOCK, 1)}
+    # XLA's own launcher needs no host code, and its calls are kept in CUDA graphs and in serialised executables.
+    return jax.ffi.ffi_call("__gpu$xla.gpu.ptx", outputs)(
+        *(inputs[array] for array in source.arrays[: -len(outputs)]),
+        name=source.name,
+        kernel_type="ptx",
+        kernel_data=source.text,
+        shared_mem_bytes=np.int32(0),
+        **{f"{name}_{axis}": np.int32(shape[i]) for name, shape in shapes.items() for i, axis in enumerate("xyz")},
+    )

@@ -1,0 +1,202 @@
+"""The GPU kernels against the XLA back end in float64: under an interpreter, and on a card if there is one."""
+
+import dataclasses
+import functools
+import re
+import shutil
+import subprocess
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from e3nn import o3
+from jax.experimental import serialize_executable
+from kernels import gpu_interpreter
+
+from atomjit.kernels import gpu, xla
+from atomjit.kernels.gpu import convolution, generate, ptx
+from atomjit.kernels.harmonics import evaluate, fit_polynomials
+from atomjit.kernels.spec import Block, Edges, Path, Spec, Term
+from atomjit.kernels.table import LOOKUP_CELLS, tabulate
+from atomjit.support.errors import ModelError
+
+CUTOFF = 6.0
+HAS_GPU = jax.default_backend() == "gpu"
+needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs an NVIDIA GPU")
+
+NEQUIX = "128x0e+64x1o+32x2e+32x3o"
+LAYERS = {  # inputs, outputs, the harmonics' degree, and whether the inputs need a gradient
+    "first": ("40x0e", "8x0e+5x1o+3x2e+2x3o", 3, False),
+    "middle": ("33x0e+7x1o+3x2e+1x3o", "6x0e+4x1o+3x2e+2x3o", 3, True),
+    "last": ("32x0e+5x1o+3x2e", "9x0e", 2, True),
+    "unused blocks": ("3x0o+4x1o", "2x4e+3x1e+2x0e", 1, True),
+    "constant harmonics": ("3x0e", "2x0e", 0, True),
+}
+FULL_SIZE = {
+    "nequix first": ("128x0e", NEQUIX, 3, False),
+    "nequix middle": (NEQUIX, NEQUIX, 3, True),
+    "nequix last": (NEQUIX, "128x0e", 3, True),
+    "both parities": (
+        "32x0e+32x1o+32x1e+32x2e+32x3o+32x4e",
+        "32x0e+32x1o+32x1e+32x2e+32x2o+32x3o+32x3e+32x4e",
+        4,
+        True,
+    ),
+}
+
+
+@functools.cache
+def make_spec(inputs, outputs, degree, input_gradient):
+    inputs, outputs, harmonics = o3.Irreps(inputs), o3.Irreps(outputs), o3.Irreps.spherical_harmonics(degree)
+    paths, column = [], 0
+    for source, (channels, first) in enumerate(inputs):
+        for _, second in harmonics:
+            for target, (_, third) in enumerate(outputs):
+                if third in first * second:
+                    dense = o3.wigner_3j(first.l, second.l, third.l, dtype=torch.float64).numpy()
+                    found = np.argwhere(np.abs(dense) > 1e-12).tolist()
+                    terms = tuple(Term(i, second.l**2 + j, k, float(dense[i, j, k])) for i, j, k in found)
+                    paths.append(Path(source, target, column, terms))
+                    column += channels
+    polynomials = fit_polynomials(
+        lambda vectors: o3.spherical_harmonics(harmonics, torch.tensor(vectors), True, "component").numpy(), CUTOFF
+    )
+    blocks = (tuple(Block(irrep.dim, channels) for channels, irrep in irreps) for irreps in (inputs, outputs))
+    return Spec(*blocks, tuple(paths), harmonics.dim, column, input_gradient, polynomials)
+
+
+@dataclasses.dataclass
+class Case:
+    spec: Spec
+    table: object
+    mixing: list
+    xs: list
+    vectors: np.ndarray
+    edges: Edges
+    cotangents: list
+
+    @property
+    def arguments(self):
+        return gpu.pack(self.spec, self.table, self.mixing), self.xs, self.vectors, self.edges, self.cotangents
+
+
+def make_case(layer, neighbours):
+    """Atoms with these numbers of neighbours, then a dummy; some edges lie in the skin, and some are padding."""
+    spec, random, dummy, padding = make_spec(*layer), np.random.default_rng(0), len(neighbours), 3
+    receivers = np.repeat(np.arange(dummy + 1), [*neighbours, padding])
+    senders = np.where(receivers < dummy, random.permutation(receivers) % dummy, dummy)
+    by_sender = np.argsort(senders, kind="stable")
+    sender_rows, rows = (np.searchsorted(np.sort(atoms), np.arange(dummy + 1)) for atoms in (senders, receivers))
+    senders[random.random(len(senders)) < 0.15] = dummy
+    edges = Edges(*(array.astype(np.int32) for array in (senders, rows, by_sender, sender_rows, receivers)))
+
+    vectors = random.normal(size=(len(senders), 3))
+    vectors *= random.uniform(0.5, CUTOFF, (len(senders), 1)) / np.linalg.norm(vectors, axis=1, keepdims=True)
+    vectors[senders == dummy] = random.choice([0, 1e30, np.nan], ((senders == dummy).sum(), 1))
+    frequency, phase = random.uniform(0.5, 3, (2, spec.columns))
+    table = tabulate(lambda r: np.sin(r[:, None] * frequency + phase), CUTOFF)
+    mixing = [random.normal(size=(spec.inputs[p.source].channels, spec.outputs[p.target].channels)) for p in spec.paths]
+    xs, cotangents = (
+        [random.normal(size=(dummy + 1, *block)).astype(np.float32) for block in blocks]
+        for blocks in (spec.inputs, spec.outputs)
+    )
+    return Case(spec, table, mixing, xs, vectors.astype(np.float32), edges, cotangents)
+
+
+def reference(case):
+    spec, table, edges = case.spec, case.table, case.edges
+    live = edges.senders < len(edges.rows) - 1
+
+    def convolve(xs, vectors):
+        r = jnp.linalg.norm(vectors[live], axis=1)
+        y = jnp.stack([evaluate(terms, *(vectors[live].T / r)) for terms in spec.polynomials], axis=1)
+        w = jnp.polyval(coefficients, ((r - table.centre[pieces]) * table.stretch[pieces])[:, None])
+        return xla.convolve(spec, xs, y, w, case.mixing, edges.senders[live], edges.receivers[live], "cpu")
+
+    lengths = np.linalg.norm(case.vectors[live].astype(float), axis=1)
+    pieces = table.lookup[np.minimum((lengths * table.scale).astype(int), LOOKUP_CELLS)]
+    coefficients = table.coefficients[pieces].swapaxes(0, 1)[::-1]
+    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
+        arguments = jax.tree.map(lambda array: array.astype(float), (case.xs, case.vectors, case.cotangents))
+        quick = jax.jit(functools.partial(with_gradients, convolve), compiler_options=QUICK_COMPILATION)
+        outputs, by_xs, by_vectors = jax.tree.map(np.asarray, quick(*arguments))
+    return outputs, [by_x * spec.input_gradient for by_x in by_xs], by_vectors
+
+
+QUICK_COMPILATION = {"xla_backend_optimization_level": 0}
+
+
+def with_gradients(function, xs, vectors, cotangents):
+    outputs, pull_back = jax.vjp(function, xs, vectors)
+    return outputs, *pull_back(cotangents)
+
+
+def step(convolve):
+    def run(packed, xs, vectors, edges, cotangents):
+        return with_gradients(lambda xs, vectors: convolve(packed, xs, vectors, edges), xs, vectors, cotangents)
+
+    return jax.jit(run)
+
+
+def assert_close(results, expected):
+    for result, value in zip(jax.tree.leaves(results), jax.tree.leaves(expected), strict=True):
+        assert result.dtype == np.float32
+        np.testing.assert_allclose(result, value, rtol=0, atol=2e-5 * np.abs(value).max())
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_interpreted_kernels_equal_xla(layer, monkeypatch):
+    monkeypatch.setattr(ptx, "launch", gpu_interpreter.launch)
+    case = make_case(LAYERS[layer], [3, 0, 35, 1, 5])
+    assert_close(step(convolution.build(case.spec))(*case.arguments), reference(case))
+
+
+def test_gradient_of_skipped_edges_is_exactly_zero(monkeypatch):
+    monkeypatch.setattr(ptx, "launch", gpu_interpreter.launch)
+    case = make_case(LAYERS["last"], [9, 9])
+    *_, by_vectors = step(convolution.build(case.spec))(*case.arguments)
+    np.testing.assert_array_equal(np.asarray(by_vectors).any(axis=1), case.edges.senders < 2)
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs NVIDIA's compiler")
+@pytest.mark.parametrize("write", [generate.forward, generate.backward])
+def test_kernels_compile_for_a_card_into_registers_and_without_atomics(write, tmp_path):
+    text = write(make_spec(*FULL_SIZE["nequix middle"])).text
+    (tmp_path / "kernel.ptx").write_text(text)
+    command = ["nvcc", "-cubin", "-arch=sm_90", "-Xptxas=-v", "kernel.ptx"]
+    report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
+    assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= 16
+    assert not {"atom", "red"} & {word.partition(".")[0] for word in text.split()}
+
+
+def test_step_lowers_for_cuda_with_the_weights_as_arguments():
+    case = make_case(LAYERS["middle"], [3, 4])
+    text = step(convolution.build(case.spec)).trace(*case.arguments).lower(lowering_platforms=("cuda",)).as_text()
+    assert text.count('custom_call @"__gpu$xla.gpu.ptx"') + text.count("custom_call @__gpu$xla.gpu.ptx") == 2
+    assert len(text) < 2 * sum(len(write(case.spec).text) for write in (generate.forward, generate.backward))
+
+
+@pytest.mark.skipif(HAS_GPU, reason="needs a machine without a GPU")
+def test_binding_without_a_gpu_names_the_remedy():
+    with pytest.raises(ModelError, match=r'NVIDIA GPU.*kernel="xla"'):
+        gpu.bind(make_spec(*LAYERS["last"]))
+
+
+@needs_gpu
+@pytest.mark.parametrize("layer", LAYERS | FULL_SIZE)
+def test_kernels_on_a_card_equal_xla(layer):
+    case = make_case((LAYERS | FULL_SIZE)[layer], [3, 0, 32, 33, 64, 100, 1, 46, 46, 46])
+    assert_close(step(gpu.bind(case.spec))(*case.arguments), reference(case))
+
+
+@needs_gpu
+def test_results_on_a_card_repeat_exactly_even_from_a_stored_executable():
+    case = make_case(FULL_SIZE["nequix middle"], [46] * 1000)
+    arguments = case.arguments
+    compiled = step(gpu.bind(case.spec)).lower(*arguments).compile()
+    stored = serialize_executable.deserialize_and_load(*serialize_executable.serialize(compiled))
+    first = compiled(*arguments)
+    for run in (compiled, stored) * 3:
+        jax.tree.map(np.testing.assert_array_equal, run(*arguments), first)
