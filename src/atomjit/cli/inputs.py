@@ -14,11 +14,12 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
     add_format_option(parser)
 
 
-def input_files(paths: list[Path]) -> list[Path]:
+def input_files(paths: list[Path], without: Path | None = None) -> list[Path]:
+    """`without` is the resolved path of an output, which may lie in an input folder."""
     from atomjit.structures.reading import find_files
 
     files, skipped = find_files(paths)
     if skipped:
         names = ", ".join(str(path) for path in skipped[:5]) + ", ..." * (len(skipped) > 5)
         print(f"atomjit: passing over {len(skipped)} file(s) in no known structure format: {names}", file=sys.stderr)
-    return files
+    return [file for file in files if file.resolve() != without]

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import gemmi
 import numpy as np
@@ -13,7 +14,7 @@ from ase import Atoms
 from ase.cell import Cell
 
 from atomjit.structures.reading.cif_symmetry import Items, candidate_operations, expand, first_value
-from atomjit.structures.reading.sites import element_named, is_full, refuse_partial
+from atomjit.structures.reading.sites import element_named, is_full, refuse_partial, with_deuterium
 from atomjit.structures.reading.text import Frame, read_text
 from atomjit.support.errors import StructureError
 
@@ -36,8 +37,9 @@ def _items(block: gemmi.cif.Block) -> Items:
     """The values under each tag, with the tags of mmCIF and CIF 2 spelt as in CIF 1. Unknown values are empty."""
     items: Items = {}
     for item in block:
-        if item.pair is not None:
-            columns = {item.pair[0]: [item.pair[1]]}
+        pair: Any = item.pair
+        if pair is not None:
+            columns = {pair[0]: [pair[1]]}
         elif item.loop is not None:
             values, width = item.loop.values, item.loop.width()
             columns = {tag: values[index::width] for index, tag in enumerate(item.loop.tags)}
@@ -87,7 +89,7 @@ def _parse(items: Items) -> Atoms:
     coordinates = np.array([[_number(items[tag][index], tag) for tag in tags] for index in real]).reshape(-1, 3)
 
     if kind == "cartn" and first_value(items, "_cell_length_a") in ("", "1", "1.0", "1.00", "1.000"):
-        return Atoms(symbols, positions=coordinates)
+        return with_deuterium(symbols, positions=coordinates)
     cell = _cell(items)
     fractions = coordinates if kind == "fract" else cell.scaled_positions(coordinates)
     candidates = [expand(symbols, fractions, cell, operations) for operations in candidate_operations(items, cell)]
@@ -112,7 +114,7 @@ def _stated_formula(items: Items) -> dict[str, float]:
     formula: dict[str, float] = {}
     for word in first_value(items, "_chemical_formula_sum").split():
         match = re.fullmatch(r"([A-Z][a-z]?)(\d+\.?\d*|\.\d+)?", word)
-        if not match or not (symbol := element_named(match[1])):
+        if not match or not (symbol := "H" if match[1] == "D" else element_named(match[1])):
             return {}
         formula[symbol] = formula.get(symbol, 0) + float(match[2] or 1)
     return {symbol: amount for symbol, amount in formula.items() if amount}
@@ -123,6 +125,8 @@ def _element(name: str, is_type: bool, formula: dict[str, float]) -> str:
     letters = re.split(r"[^A-Za-z]", name)[0]
     if letters.lower() == "wat":
         raise StructureError(f"site {name} is a water molecule with no hydrogen positions. Add them as sites.")
+    if letters == "D":
+        return "D"
     readings = [symbol for length in (2, 1) if (symbol := element_named(letters[:length]))]
     if not is_type:  # HO1 and CA1 are hydrogen and carbon where the formula says so
         readings = [symbol for symbol in readings if symbol in formula] or readings

@@ -8,6 +8,7 @@ from ase import Atoms
 from ase.cell import Cell
 from scipy.spatial import KDTree
 
+from atomjit.structures.reading.sites import with_deuterium
 from atomjit.support.errors import StructureError
 
 Items = dict[str, list[str]]  # the values under each tag
@@ -89,7 +90,7 @@ def expand(symbols: list[str], fractions: np.ndarray, cell: Cell, operations: li
                     f"{wrapped[first].round(4).tolist()}. Make an ordered supercell first."
                 )
             keep[second] = False
-    return Atoms(names[keep].tolist(), scaled_positions=wrapped[keep], cell=cell, pbc=True)
+    return with_deuterium(names[keep].tolist(), scaled_positions=wrapped[keep], cell=cell, pbc=True)
 
 
 def _orbit(site: np.ndarray, rotations: np.ndarray, translations: np.ndarray, cell: np.ndarray) -> np.ndarray:

@@ -24,11 +24,15 @@ def frames(path: Path) -> Iterator[Frame]:
         return
     if not is_ase_database(path):
         raise StructureError("this is not an ASE database. If it is compressed, decompress it first.")
+    yield from (partial(atoms_of_row, row) for row in rows_of(path))
+
+
+def rows_of(path: Path) -> Iterator[AtomsRow]:
+    """In pages, because ASE fetches every selected row at once."""
     database = ase.db.connect(path, type="db", use_lock_file=False)
     last = 0
-    # In pages, because ASE fetches every selected row at once.
     while rows := list(database.select(f"id>{last}", sort="id", limit=_PAGE_ROWS)):
-        yield from (partial(atoms_of_row, row) for row in rows)
+        yield from rows
         last = rows[-1].id
 
 
@@ -59,6 +63,6 @@ def atoms_of_row(row: AtomsRow) -> Atoms:
         return atoms
     check_version(row[VERSION_KEY])
     if "error" in row and len(atoms) == 0:
-        raise StructureError(f"this row records an input that could not be read: {row.error}")
+        raise StructureError(f"this row records an input that could not be read: {row['error']}")
     atoms.info = dict(row.data["info"])
     return atoms

@@ -64,6 +64,8 @@ def read_entries(files: Iterable[Path], format: str | None = None) -> Iterator[E
     for path in files:
         count, name = 0, format
         try:
+            if path.stat().st_size == 0:
+                raise StructureError("the file is empty.")
             name = name or detect_format(path)
             if name is None:
                 raise StructureError("the format was not recognised. Give the file its usual suffix, or use --format.")

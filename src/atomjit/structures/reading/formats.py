@@ -78,6 +78,8 @@ def detect_format(path: Path, strict: bool = False) -> str | None:
     # ASE gives .in to FHI-aims and .data to RuNNer, whatever they hold.
     if suffix == "in" or (suffix == "data" and not head.lstrip().startswith("begin")):
         return None
+    if strict and suffix in ("md", "log", "out", "xml"):
+        return None
     by_suffix = extension2format.get(suffix) or ioformats.get(suffix)
     return by_suffix.name if by_suffix is not None and by_suffix.can_read else None
 

@@ -6,7 +6,6 @@ import tempfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import ase.io
 from ase import Atoms
@@ -20,10 +19,10 @@ _BINARY = {"abinit-gsr", "gpw", "netcdftrajectory"}
 _UNNAMED_ELEMENTS = {"lammps-dump-binary", "cp2k-dcd"}
 
 
-def frames(path: Path, format: str, **options: Any) -> Iterator[Frame]:
+def frames(path: Path, format: str) -> Iterator[Frame]:
     if format in _UNNAMED_ELEMENTS:
         raise StructureError(f"the {format} format has no element names. Save the structures as extended XYZ.")
-    for atoms in _read(path, format, options):
+    for atoms in _read(path, format):
         yield partial(_same, atoms)
 
 
@@ -37,8 +36,8 @@ def _same(atoms: Atoms) -> Atoms:
     return atoms
 
 
-def _read(path: Path, format: str, options: dict[str, Any]) -> Iterator[Atoms]:
-    read = partial(ase.io.iread, format=format, parallel=False, do_not_split_by_at_sign=True, **options)
+def _read(path: Path, format: str) -> Iterator[Atoms]:
+    read = partial(ase.io.iread, format=format, parallel=False, do_not_split_by_at_sign=True)
     name, compression = get_compression(path.name)
     binary = ioformats[format].isbinary or format in _BINARY
     if binary and not compression:

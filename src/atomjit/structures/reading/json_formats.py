@@ -43,9 +43,7 @@ def _find(node: Any, info: dict[str, Any]) -> Iterator[Frame]:
     elif "numbers" in node and "positions" in node:
         yield partial(_from_ase, node)
     else:
-        beside = {
-            key: value for key, value in node.items() if isinstance(value, str | int | float) and key[:1] != "@"
-        }
+        beside = {key: value for key, value in node.items() if isinstance(value, str | int | float) and key[:1] != "@"}
         for key, value in node.items():
             own = key.endswith("structure")
             yield from _find(value, info | beside if own else {"name": key})
@@ -64,15 +62,15 @@ def _from_pymatgen(structure: dict[str, Any], info: dict[str, Any]) -> Atoms:
             refuse_partial(str(index), ", ".join(f"{part['element']} {part['occu']}" for part in site["species"]))
     atoms = Atoms([_symbol(site["species"][0]["element"]) for site in sites])
     if lattice := structure.get("lattice"):
-        atoms.cell, atoms.pbc = lattice["matrix"], lattice.get("pbc", True)
+        atoms.cell, atoms.pbc = np.array(lattice["matrix"], dtype=float), lattice.get("pbc", True)
         atoms.set_scaled_positions(np.array([site["abc"] for site in sites], dtype=float))
     else:
         atoms.positions = np.array([site["xyz"] for site in sites], dtype=float)
     atoms.info = info | (structure.get("properties") or {})
-    if structure.get("charge"):
-        atoms.info["charge"] = structure["charge"]
-    if (structure.get("spin_multiplicity") or 1) != 1:
-        atoms.info["spin"] = structure["spin_multiplicity"]
+    if charge := float(structure.get("charge") or 0):
+        atoms.info["charge"] = charge
+    if (multiplicity := int(structure.get("spin_multiplicity") or 1)) != 1:
+        atoms.info["spin"] = multiplicity
 
     free = [(site.get("properties") or {}).get("selective_dynamics") or [True] * 3 for site in sites]
     held = ~np.array([flags["data"] if isinstance(flags, dict) else flags for flags in free], dtype=bool)

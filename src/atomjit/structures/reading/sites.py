@@ -1,22 +1,30 @@
 """What every format must settle: one known element, fully present, on each site."""
 
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from ase import Atoms
 from ase.data import chemical_symbols
 
 from atomjit.support.errors import StructureError
 
-_SYMBOLS = {symbol.upper(): symbol for symbol in chemical_symbols[1:]} | {"D": "H"}
+_SYMBOLS = {symbol.upper(): symbol for symbol in chemical_symbols[1:]}
 
 
 def element_named(text: str) -> str | None:
-    """The element whose symbol this is, in any case. Deuterium is hydrogen."""
+    """The element whose symbol this is, in any case."""
     return _SYMBOLS.get(text.upper())
 
 
-def is_full(occupancy: float) -> bool:
-    return abs(occupancy - 1) < 1e-3
+def with_deuterium(symbols: list[str], **geometry: Any) -> Atoms:
+    """Atoms in which D is hydrogen with deuterium's mass."""
+    atoms = Atoms(["H" if symbol == "D" else symbol for symbol in symbols], **geometry)
+    if "D" in symbols:
+        atoms.set_masses([2.014101778 if symbol == "D" else None for symbol in symbols])
+    return atoms
+
+
+def is_full(occupancy: float | str) -> bool:
+    return abs(float(occupancy) - 1) < 1e-3
 
 
 def refuse_partial(site: str, occupancy: object) -> NoReturn:

@@ -1,0 +1,128 @@
+"""Relax structures in batches, into a database that an interrupted run resumes."""
+
+import argparse
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from atomjit.cli.inputs import add_input_arguments, input_files
+from atomjit.cli.options import add_compute_options, add_model_option, load_model, positive_int
+from atomjit.support.extras import require
+from atomjit.workflows.settings import OPTIMIZERS, Settings, WorkflowError
+
+if TYPE_CHECKING:
+    from atomjit.potential.potential import Potential
+    from atomjit.workflows.screening import Progress, Relaxer
+
+SOME_FAILED = 3  # the exit status of a run that reached the end of its input, but not with every structure
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_input_arguments(parser)
+    add = parser.add_argument
+    add("--output", "-o", type=Path, required=True, help="OUT.db; or for one structure a .cif, .xyz or POSCAR")
+    add("--fmax", type=float, default=Settings.fmax, help="largest force left, in eV/Å (default: %(default)s)")
+    add("--steps", type=int, default=Settings.steps, help="most steps for one structure (default: %(default)s)")
+    add("--optimizer", type=str.lower, choices=OPTIMIZERS, default=Settings.optimizer, help="(default: %(default)s)")
+    add("--fixed-cell", action="store_true", help="move only the atoms")
+    add("--pressure", type=float, default=Settings.pressure, help="target pressure in GPa (default: 0)")
+    add("--keep-symmetry", action="store_true", help="stay in the starting space group")
+    add("--symprec", type=float, default=Settings.symprec, help="tolerance for finding it, in Å (default: %(default)s)")
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--workers", type=positive_int, metavar="N", help="share the cores among N local Dask workers")
+    where.add_argument("--scheduler", metavar="ADDRESS", help="use the workers of a running Dask cluster")
+    add_model_option(parser)
+    add_compute_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    settings = Settings(**{name: getattr(arguments, name) for name in vars(Settings())})
+    if arguments.workers or arguments.scheduler:
+        require("dask", "Running on workers", "dask", "distributed")
+    output = arguments.output.resolve()
+    if output in [path.resolve() for path in arguments.files]:
+        raise WorkflowError(f"{arguments.output} is both input and output. Choose another output.")
+    if output.is_dir():
+        raise WorkflowError(f"{arguments.output} is a folder. Name a file, such as {arguments.output / 'relaxed.db'}.")
+    files = input_files(arguments.files, without=output)
+    return (_to_database if arguments.output.suffix == ".db" else _to_file)(files, settings, arguments)
+
+
+def _to_database(files: list[Path], settings: Settings, arguments: argparse.Namespace) -> int:
+    from tqdm import tqdm
+
+    from atomjit.structures.reading import read_entries
+    from atomjit.workflows.database import open_results
+    from atomjit.workflows.screening import screen
+
+    total = sum(1 for _ in read_entries(files, arguments.format))
+    potential = load_model(arguments.model, arguments)
+    counts: Counter[str] = Counter()
+
+    def report(progress: "Progress") -> None:
+        counts["failed" if progress.error else "converged" if progress.converged else "unconverged"] += 1
+        counts["resumed"] += progress.resumed
+        if progress.error:
+            bar.write(f"atomjit: {progress.label}: {progress.error}", file=sys.stderr)
+        bar.initial += progress.resumed  # keeps them out of the rate
+        bar.update()
+
+    interval = 0.2 if sys.stderr.isatty() else 30  # a log file keeps every update
+    with (
+        open_results(arguments.output, potential, settings) as results,
+        _relaxer(potential, settings, arguments) as relaxer,
+        tqdm(total=total, unit=" structures", smoothing=0, mininterval=interval, maxinterval=60, miniters=1) as bar,
+    ):
+        started = time.perf_counter()
+        screen(read_entries(files, arguments.format), results, relaxer, report)
+        seconds = time.perf_counter() - started
+    fresh = total - counts["resumed"]
+    print(
+        f"{arguments.output}: {counts['converged']} converged, {counts['unconverged']} not converged in "
+        f"{settings.steps} steps, {counts['failed']} failed, of {total}.\n"
+        f"{counts['resumed']} were already done; {fresh} took {seconds:.1f} s ({3600 * fresh / seconds:,.0f} an hour)."
+    )
+    return SOME_FAILED if counts["failed"] else 0
+
+
+def _to_file(files: list[Path], settings: Settings, arguments: argparse.Namespace) -> int:
+    from atomjit.structures.reading import read_entries
+    from atomjit.workflows.single import check_writable, only_structure, write_structure
+
+    atoms = only_structure(read_entries(files, arguments.format), "Write them to a database: --output OUT.db.")
+    check_writable(atoms, arguments.output)
+    with _relaxer(load_model(arguments.model, arguments), settings, arguments) as relaxer:
+        [(_, outcome)] = [pair for finished in relaxer([(None, atoms)]) for pair in finished]
+    if outcome.error:
+        raise WorkflowError(f"{files[0]}: {outcome.error}")
+    write_structure(outcome.atoms, arguments.output)
+    print(
+        f"{arguments.output}: {atoms.get_chemical_formula()} {'converged' if outcome.converged else 'NOT converged'} "
+        f"in {outcome.steps} steps, energy {outcome.atoms.get_potential_energy():.5f} eV."
+    )
+    return 0
+
+
+@contextmanager
+def _relaxer(potential: "Potential", settings: Settings, arguments: argparse.Namespace) -> Iterator["Relaxer"]:
+    if not (arguments.workers or arguments.scheduler):
+        from atomjit.workflows.relax import relax_stream
+
+        yield partial(relax_stream, potential=potential, settings=settings)
+        return
+    from atomjit.workflows.cluster import connect, relax_on_cluster, share_cores
+
+    workers, threads = None, arguments.threads
+    if arguments.workers:
+        workers, threads = share_cores(arguments.workers, arguments.threads)
+        if workers < arguments.workers:
+            print(f"atomjit: starting only {workers} worker(s), one for each core.", file=sys.stderr)
+    with connect(workers, arguments.scheduler) as client:
+        if not client.nthreads():
+            print("atomjit: waiting for the cluster's first worker.", file=sys.stderr)
+        yield partial(relax_on_cluster, client=client, potential=potential, settings=settings, threads=threads)

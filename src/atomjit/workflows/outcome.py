@@ -1,0 +1,17 @@
+"""What becomes of one structure."""
+
+from dataclasses import dataclass
+
+from ase import Atoms
+
+
+@dataclass(frozen=True, eq=False)
+class Relaxation:
+    atoms: Atoms  # with energy, forces and stress attached; after an error, as it was given and with none
+    converged: bool
+    steps: int
+    error: str | None
+
+
+def failure(given: Atoms, reason: str, steps: int = 0) -> Relaxation:
+    return Relaxation(given.copy(), False, steps, reason)

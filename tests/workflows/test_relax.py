@@ -1,0 +1,130 @@
+from itertools import count, islice
+
+import numpy as np
+import pytest
+import spglib
+from ase import Atoms
+from ase.build import bulk, molecule
+from ase.constraints import FixAtoms, FixBondLength
+from ase.filters import FrechetCellFilter
+from ase.optimize import FIRE
+from ase.units import GPa
+
+from atomjit import JaxCalculator, relax
+from atomjit.potential.potential import engine_of
+from atomjit.structures.reading import read_structures
+from atomjit.workflows.relax import relax_stream
+from atomjit.workflows.settings import Settings
+
+pytestmark = pytest.mark.filterwarnings("ignore:logm result", "ignore:Set OLD_ERROR_HANDLING")
+
+
+def silicon(seed=0, a=5.2):
+    atoms = bulk("Si", a=a)
+    atoms.rattle(0.03, seed=seed)
+    return atoms
+
+
+def test_batched_fire_finds_the_minima_of_ases_fire(potential, shared):
+    structures = list(islice(read_structures(shared / "data/wbm/sample.extxyz.gz"), 5))
+    for outcome, given in zip(relax(structures, potential), structures, strict=True):
+        atoms = given.copy()
+        atoms.calc = JaxCalculator(potential)
+        theirs = FIRE(FrechetCellFilter(atoms), logfile=None)
+        assert theirs.run(fmax=0.05, steps=500) and outcome.converged
+        assert outcome.steps == theirs.nsteps
+        assert outcome.atoms.get_potential_energy() == pytest.approx(atoms.get_potential_energy(), abs=1e-4)
+        assert outcome.atoms.info == given.info
+
+
+def test_results_belong_to_the_geometry_and_the_input_is_untouched(sevennet):
+    given = [silicon(a=6.3), molecule("H2O")]
+    outcomes = relax(iter(given), sevennet, optimizer="lbfgs")
+    assert given == [silicon(a=6.3), molecule("H2O")] and given[0].calc is None
+    for outcome, fresh in zip(outcomes, sevennet.predict([each.atoms for each in outcomes]), strict=True):
+        assert outcome.converged and outcome.error is None
+        assert outcome.atoms.get_potential_energy() == pytest.approx(fresh.energy, abs=1e-4)
+        assert outcome.atoms.get_forces() == pytest.approx(fresh.forces, abs=1e-4)
+        assert outcome.atoms.calc.results.get("stress") == pytest.approx(fresh.stress, abs=1e-5)
+    assert not outcomes[1].atoms.cell.any()
+
+
+def test_target_pressure_is_reached_and_symmetry_kept(sevennet):
+    given = bulk("ZnO", "wurtzite", a=3.3, c=5.2, u=0.39)
+    given.rattle(5e-4)
+    [outcome] = relax(given, sevennet, pressure=5, fmax=1e-3, optimizer="lbfgs", keep_symmetry=True)
+    atoms = outcome.atoms
+    assert atoms.get_stress() / GPa == pytest.approx([-5, -5, -5, 0, 0, 0], abs=0.03)
+    assert spglib.get_symmetry_dataset((atoms.cell, atoms.get_scaled_positions(), atoms.numbers), 1e-8).number == 186
+
+
+def test_fixed_cell_and_fixed_atom_do_not_move_at_all(sevennet):
+    given = silicon()
+    given.constraints = [FixAtoms([0])]
+    [outcome] = relax([given], sevennet, fixed_cell=True)
+    assert outcome.converged and outcome.steps > 0
+    assert (outcome.atoms.cell == given.cell).all() and (outcome.atoms.positions[0] == given.positions[0]).all()
+
+
+def test_step_limit_is_not_an_error(sevennet):
+    [none], [few] = (relax([silicon()], sevennet, steps=steps) for steps in (0, 3))
+    assert (none.steps, few.steps, few.converged, few.error) == (0, 3, False, None)
+    assert none.atoms == silicon()
+    assert few.atoms.get_potential_energy() < none.atoms.get_potential_energy()
+
+
+def test_each_failure_has_its_reason_and_spares_the_rest(sevennet):
+    bonded, lost = molecule("H2O"), silicon()
+    bonded.constraints = [FixBondLength(0, 1)]
+    lost.positions[1, 0] = np.nan
+    bad = {"FixBondLength": bonded, "Po": bulk("Po", "sc", a=3.3), "atom 1": lost, "overlap": Atoms("H2")}
+    first, *failed, last = relax([silicon(), *bad.values(), silicon()], sevennet)
+    for outcome, cause in zip(failed, bad, strict=True):
+        assert cause in outcome.error and not outcome.converged and outcome.atoms.calc is None
+    assert first.converged and first.steps == last.steps == relax([silicon()], sevennet)[0].steps
+
+
+@pytest.mark.parametrize(("pressure", "cause"), [(1e6, "collapsed"), (-1e3, "without limit")])
+def test_runaway_cell_is_a_failure(sevennet, pressure, cause):
+    [outcome] = relax([bulk("Li")], sevennet, pressure=pressure)
+    assert cause in outcome.error and outcome.steps > 0 and outcome.atoms == bulk("Li")
+
+
+def test_fused_atoms_are_a_failure(sevennet):
+    [outcome] = relax([Atoms("H2", [[0, 0, 0], [0.3, 0, 0]])], sevennet, steps=0)
+    assert "collapsed to 0.30" in outcome.error
+
+
+@pytest.mark.parametrize("options", [{"pressure": 1.0}, {"keep_symmetry": True}])
+def test_crystal_options_are_refused_for_a_molecule(sevennet, options):
+    assert "only" in relax([molecule("H2O")], sevennet, **options)[0].error
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"fmax": 0}, {"fmax": np.nan}, {"steps": -1}, {"steps": 2.5}, {"optimizer": "bfgs"}, {"pressure": np.inf}],
+    ids=str,
+)
+def test_bad_setting_is_refused_by_name(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        relax([silicon()], **options)
+
+
+def test_misuse_is_refused(sevennet):
+    with pytest.raises(ValueError, match="fixed cell"):
+        relax([silicon()], sevennet, fixed_cell=True, pressure=1)
+    with pytest.raises(TypeError, match="f_max"):
+        relax([silicon()], sevennet, f_max=0.1)
+    with pytest.raises(TypeError, match="not str"):
+        relax(["a.cif"], sevennet)
+    assert relax([], sevennet) == []
+
+
+def test_endless_input_is_read_only_as_places_come_free(sevennet):
+    drawn, done = count(), 0
+    endless = ((index, silicon(index, 5.45) * (2, 2, 2)) for index in drawn)
+    places = engine_of(sevennet).batch_atoms // 16
+    for finished in relax_stream(endless, sevennet, Settings(steps=2)):
+        if (done := done + len(finished)) > places:
+            break
+    assert next(drawn) <= done + places + 1
