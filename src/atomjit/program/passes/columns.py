@@ -1,0 +1,155 @@
+"""Per-atom tensors described by where each of their columns comes from, so that rearranging them costs nothing."""
+
+import math
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+import numpy as np
+
+from atomjit.program import build
+from atomjit.program.graph import ATOMS, Formula, Node, Shape, is_static
+from atomjit.program.passes.mixing import scaled_mixing
+
+ONE = 0  # the column that holds the number one; constants are multiples of it
+_MOST_RUNS = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Columns:
+    """A tensor whose entries are scale * (column `index` of the atom's own row)."""
+
+    index: np.ndarray  # the tensor's shape for one atom
+    scale: np.ndarray
+    axis: int  # the axis that runs over atoms
+    outer: int = 1  # that axis is (outer, atoms, inner), flattened
+
+    def alike(self, other: "Columns") -> bool:
+        return (self.axis - self.index.ndim, self.outer) == (other.axis - other.index.ndim, other.outer)
+
+    def map(self, function: object, **changes: int) -> "Columns":
+        assert callable(function)
+        return replace(self, index=function(self.index), scale=function(self.scale), **changes)
+
+
+def atom_axis(shape: Shape) -> tuple[int, tuple[int, ...]] | None:
+    """For a shape with one multiple of the atom count and otherwise fixed sizes: that axis, and the shape for one atom."""
+    axes = [axis for axis, dim in enumerate(shape) if isinstance(dim, Formula)]
+    if len(axes) != 1 or [powers for _, powers in shape[axes[0]].terms] != [(1, 0, 0)]:
+        return None
+    single = build.with_dim(shape, axes[0], shape[axes[0]].terms[0][0])
+    return (axes[0], single) if all(single) else None
+
+
+class Blocks:
+    """The arrays [atoms, rows, channels] that hold the columns, which are numbered consecutively through them."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = [build.full((ATOMS, 1, 1), 1.0)]
+        self.starts = [ONE, ONE + 1]
+
+    def add(self, node: Node) -> np.ndarray:
+        """Returns the new block's column numbers, as [rows, channels]."""
+        self.nodes.append(node)
+        self.starts.append(self.starts[-1] + math.prod(node.shape[1:]))
+        return np.arange(*self.starts[-2:]).reshape(node.shape[1:])
+
+    def owner(self, index: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.starts, index, side="right") - 1
+
+    def coordinates(self, index: np.ndarray) -> tuple[Node, np.ndarray, np.ndarray]:
+        """The block that holds all these columns, and their rows and channels in it."""
+        block = self.owner(index.flat[0])
+        return self.nodes[block], *np.divmod(index - self.starts[block], self.nodes[block].shape[2])
+
+    def fetch(self, index: np.ndarray, scale: np.ndarray) -> Node:
+        """A node that broadcasts to [atoms, *index.shape], for a two-dimensional index."""
+        owners = self.owner(index)
+        if (owners == owners.flat[0]).all():
+            return self._from_one_block(index, scale)
+        runs = [len(list(run)) for _, run in groupby(owners[0])]
+        if (owners == owners[0]).all() and len(runs) <= _MOST_RUNS:
+            pieces = zip(*(np.split(array, np.cumsum(runs)[:-1], axis=1) for array in (index, scale)), strict=True)
+            return build.concat([self.fetch_whole(*piece) for piece in pieces], 2)
+        used = np.unique(owners)
+        rows = [build.reshape(self.nodes[k], (ATOMS, math.prod(self.nodes[k].shape[1:]))) for k in used]
+        columns = np.concatenate([np.arange(self.starts[k], self.starts[k + 1]) for k in used])
+        return _scaled(build.take(build.concat(rows, 1), build.constant(np.searchsorted(columns, index)), 1), scale)
+
+    def fetch_whole(self, index: np.ndarray, scale: np.ndarray) -> Node:
+        return build.broadcast(self.fetch(index, scale), (ATOMS, *index.shape))
+
+    def _from_one_block(self, index: np.ndarray, scale: np.ndarray) -> Node:
+        if index.flat[0] == ONE:
+            return build.constant(_compact(scale)[None])
+        short, scale = _compact(index), _compact(scale)
+        node, rows, channels = self.coordinates(short)
+        if len(scale) == 1 and short.shape == node.shape[1:] and (np.diff(short.ravel()) == 1).all():
+            return _scaled_block(node, scale)
+        picked = _pick(node, rows, channels)
+        if picked is None:
+            flat = build.reshape(node, (ATOMS, math.prod(node.shape[1:])))
+            picked = build.take(flat, build.constant(rows * node.shape[2] + channels), 1)
+        return _scaled(picked, scale)
+
+    def dense(self, columns: Columns, shape: Shape) -> Node:
+        """The tensor itself."""
+        single, axis = columns.index.shape, columns.axis
+        whole = self.fetch_whole(
+            *(a.reshape(self._natural_rows(columns.index), -1) for a in (columns.index, columns.scale))
+        )
+        before = math.prod(single[:axis]) * columns.outer
+        if before > 1:
+            whole = build.transpose(build.reshape(whole, (ATOMS, before, columns.index.size // before)), (1, 0, 2))
+        return build.reshape(whole, shape)
+
+    def _natural_rows(self, index: np.ndarray) -> int:
+        """A row count under which columns from one block form a rectangle of it, if there is one."""
+        owners, flat = self.owner(index), index.ravel()
+        steps = np.diff(flat)
+        if (owners != owners.flat[0]).any() or not len(steps):
+            return 1
+        width = int(np.argmax(steps != steps[0])) + 1 if (steps != steps[0]).any() else len(flat)
+        if width == len(flat) and steps[0] == 1:
+            width = self.coordinates(flat)[0].shape[2]
+        return len(flat) // width if len(flat) % width == 0 else 1
+
+
+def _compact(array: np.ndarray) -> np.ndarray:
+    """Shorten the axes along which nothing changes."""
+    array = array[:1] if (array == array[:1]).all() else array
+    return array[:, :1] if (array == array[:, :1]).all() else array
+
+
+def _scaled(node: Node, scale: np.ndarray) -> Node:
+    return node if (scale == 1).all() else build.apply("multiply", node, build.constant(_compact(scale)[None]))
+
+
+def _scaled_block(node: Node, scale: np.ndarray) -> Node:
+    """Scale a whole block's channels, within the weights that made it where there are such."""
+    if (scale == 1).all():
+        return node
+    if node.op == "mixed":
+        return scaled_mixing(node, scale)
+    if node.op == "matmul" and node.inputs[1].op == "constant" and is_static(node.inputs[1].shape):
+        return build.matmul(node.inputs[0], build.constant(node.inputs[1].attrs["value"] * scale))
+    return _scaled(node, scale)
+
+
+def _pick(node: Node, rows: np.ndarray, channels: np.ndarray) -> Node | None:
+    """Entries [rows, channels] of a block by slices and transposes, if those can do it."""
+    if (rows == rows[:, :1]).all() and (channels == channels[:1]).all():
+        return _select(_select(node, 1, rows[:, 0]), 2, channels[0])
+    if (rows == rows[:1]).all() and (channels == channels[:, :1]).all():
+        return build.transpose(_select(_select(node, 1, rows[0]), 2, channels[:, 0]), (0, 2, 1))
+    flat, positions = build.reshape(node, (ATOMS, math.prod(node.shape[1:]))), rows * node.shape[2] + channels
+    for run, axes in ((positions, (0, 1, 2)), (positions.T, (0, 2, 1))):
+        if (np.diff(run.ravel()) == 1).all():
+            return build.transpose(build.reshape(_select(flat, 1, run.ravel()), (ATOMS, *run.shape)), axes)
+    return None
+
+
+def _select(node: Node, axis: int, positions: np.ndarray) -> Node:
+    step = positions[1] - positions[0] if len(positions) > 1 else 1
+    if step > 0 and (np.diff(positions) == step).all():
+        return build.section(node, axis, positions[0], len(positions), step)
+    return build.take(node, build.constant(positions), axis)

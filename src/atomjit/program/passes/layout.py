@@ -1,0 +1,244 @@
+"""Hold per-atom features as one [atoms, 2l+1, channels] block for each irrep, whatever layout the model wrote.
+
+e3nn keeps all irreps in one flat row, and slices, transposes and joins it around every layer. This pass follows
+each column through those steps without running them, and gives each piece of real arithmetic its operands in the
+layout they already have. Constant factors ride along until a matrix absorbs them. It knows nothing of any one model.
+"""
+
+import functools
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from atomjit.program import build
+from atomjit.program.evaluate import ELEMENTWISE, window
+from atomjit.program.graph import ATOMS, FLOAT, Node, ordered
+from atomjit.program.passes.columns import ONE, Blocks, Columns, atom_axis
+from atomjit.program.passes.mixing import add_blocks, finish_convolutions, mixed
+from atomjit.program.passes.simplify import value_of
+
+_MOST_COLUMNS = 1 << 17
+_MOST_PIECES = 32
+
+
+def choose_layouts(output: Node) -> Node:
+    layout = _Layout()
+    for node in ordered(output):
+        layout.visit(node)
+    return finish_convolutions(layout.dense(output))
+
+
+class _Layout:
+    def __init__(self) -> None:
+        self.blocks = Blocks()
+        self._columns: dict[Node, Columns] = {}
+        self._dense: dict[Node, Node] = {}
+
+    def dense(self, node: Node) -> Node:
+        if node not in self._dense:
+            self._dense[node] = self.blocks.dense(self._columns[node], node.shape)
+        return self._dense[node]
+
+    def columns(self, node: Node) -> Columns | None:
+        if node not in self._columns and node.dtype == FLOAT and (found := atom_axis(node.shape)):
+            axis, single = found
+            if axis == 0 and math.prod(single) <= _MOST_COLUMNS:
+                block = build.reshape(self._dense[node], (ATOMS, math.prod(single[:-1]), single[-1]))
+                self._columns[node] = Columns(self.blocks.add(block).reshape(single), np.ones(single), 0)
+        return self._columns.get(node)
+
+    def operands(self, node: Node) -> list[Columns] | None:
+        """The inputs as columns, if they are constants or agree on where the atoms are."""
+        varying = [self.columns(child) for child in node.inputs if child.sources]
+        first = varying[0] if varying else None
+        if not first or not all(other and first.alike(other) for other in varying):
+            return None
+        return [self._columns[child] if child.sources else _constant(value_of(child), first) for child in node.inputs]
+
+    def visit(self, node: Node) -> None:
+        found = atom_axis(node.shape) if node.dtype == FLOAT and node.inputs else None
+        result = None
+        if node.op == "messages":
+            result = self.messages(node)
+        elif found and math.prod(found[1]) <= _MOST_COLUMNS:
+            result = self.derive(node, *found)
+        if result:
+            self._columns[node] = result
+        else:
+            self._dense[node] = node.with_inputs(*map(self.dense, node.inputs))
+
+    def derive(self, node: Node, axis: int, single: tuple[int, ...]) -> Columns | None:
+        if node.op == "broadcast" and not node.inputs[0].sources:
+            return Columns(np.full(single, ONE), np.broadcast_to(value_of(node.inputs[0]), single), axis)
+        if node.op == "take" and not node.inputs[1].sources and node.attrs["axis"] > axis:
+            x, picks = self.columns(node.inputs[0]), value_of(node.inputs[1])
+            return x and x.map(lambda a: a.take(picks, node.attrs["axis"]))
+        handled = {"reshape", "transpose", "broadcast", "slice", "update", "concat", "matmul", "reduce", *ELEMENTWISE}
+        if node.op not in handled or any(child.dtype != FLOAT for child in node.inputs):
+            return None
+        if not (operands := self.operands(node)):
+            return None
+        if node.op in ELEMENTWISE:
+            return self.elementwise(node, operands, axis, single)
+        if node.op == "matmul":
+            return self.matmul(node, *operands)
+        if node.op == "reduce":
+            return self.reduce(node, operands[0], single)
+        return _rearranged(node, operands, axis, single)
+
+    def elementwise(self, node: Node, operands: list[Columns], axis: int, single: tuple[int, ...]) -> Columns | None:
+        template = next(x for x, child in zip(operands, node.inputs, strict=True) if child.sources)
+        if template.index.shape[template.axis] != single[axis]:
+            return None
+        operands = [x.map(lambda a: np.broadcast_to(a, single).ravel()) for x in operands]
+        owners = np.stack([self.blocks.owner(x.index) for x in operands])
+        kinds, kind_of = np.unique(owners, axis=1, return_inverse=True)
+        if kinds.shape[1] > _MOST_PIECES:
+            return None
+        index, scale = np.empty(len(kind_of), int), np.empty(len(kind_of))
+        for kind in range(kinds.shape[1]):
+            at = np.flatnonzero(kind_of == kind)
+            piece = self.piece(node, [x.map(lambda a, at=at: a[at]) for x in operands])
+            if piece is None:
+                return None
+            index[at], scale[at] = piece
+        return Columns(index.reshape(single), scale.reshape(single), axis, template.outer)
+
+    def piece(self, node: Node, operands: list[Columns]) -> tuple[np.ndarray, np.ndarray] | None:
+        """An elementwise operator on flat operands, each of which comes from a single block."""
+        op, a, b = node.op, operands[0], operands[-1]
+        fixed = [x.index[0] == ONE for x in operands]
+        if all(fixed):
+            return a.index, value_of(build.apply(op, *(build.constant(x.scale) for x in operands)))
+        if op == "negative":
+            return a.index, -a.scale
+        if op == "multiply" and any(fixed):
+            return np.maximum(a.index, b.index), a.scale * b.scale
+        if op == "divide" and fixed[1] and b.scale.all():
+            return a.index, a.scale / b.scale
+        if op == "add" and fixed[0] and not a.scale.any():
+            return b.index, b.scale
+        if op in ("add", "subtract") and fixed[1] and not b.scale.any():
+            return a.index, a.scale
+        # The operand that has a column for every entry sets the layout. An outer product has none.
+        lead = next((x for x in operands if len(np.unique(x.index)) == len(x.index)), None)
+        if lead is None:
+            return None
+        order = np.argsort(lead.index)
+        row_lengths = np.unique(self.blocks.coordinates(lead.index)[1], return_counts=True)[1]
+        order = order.reshape(len(row_lengths) if (row_lengths == row_lengths[0]).all() else 1, -1)
+        scale = a.scale * b.scale if op == "multiply" else np.ones(len(a.index))
+        if op == "multiply":
+            operands = [replace(x, scale=np.ones_like(scale)) for x in operands]
+        inputs = [
+            child if child.op == "scalar" else self.blocks.fetch(x.index[order], x.scale[order])
+            for x, child in zip(operands, node.inputs, strict=True)
+        ]
+        index = np.empty(len(a.index), int)
+        index[order] = self.blocks.add(add_blocks(*inputs) if op == "add" else build.apply(op, *inputs))
+        return index, scale
+
+    def split_by_block(self, index: np.ndarray) -> list[np.ndarray] | None:
+        """For columns [rows, n] about to be summed along n: the positions that each block supplies, in its own order."""
+        owners = self.blocks.owner(index)
+        if (owners != owners[0]).any() or len(blocks := np.unique(owners[0])) > _MOST_PIECES:
+            return None
+        order = np.argsort(index[0], kind="stable")
+        return [order[owners[0, order] == block] for block in blocks]
+
+    def matmul(self, node: Node, a: Columns, b: Columns) -> Columns | None:
+        flipped = not node.inputs[0].sources
+        x, weights = (_swap(b), a.scale.T) if flipped else (a, b.scale)
+        if node.inputs[not flipped].sources or weights.ndim != 2 or x.axis == x.index.ndim - 1:
+            return None
+        index, scale = (array.reshape(-1, len(weights)) for array in (x.index, x.scale))
+        if (groups := self.split_by_block(index)) is None:
+            return None
+        parts = [self.product(index[:, at], scale[:, at], weights[at]) for at in groups if scale[:, at].any()]
+        shape = (*x.index.shape[:-1], weights.shape[1])
+        if parts:
+            index = self.blocks.add(functools.reduce(add_blocks, parts)).reshape(shape)
+        result = replace(x, index=index if parts else np.full(shape, ONE), scale=np.full(shape, float(bool(parts))))
+        return _swap(result) if flipped else result
+
+    def product(self, index: np.ndarray, scale: np.ndarray, weights: np.ndarray) -> Node:
+        if (scale == scale[0]).all():
+            scale, weights = np.ones_like(scale), scale[0, :, None] * weights
+            block, rows, channels = self.blocks.coordinates(index)
+            in_order = len(rows) == block.shape[1] and (np.arange(len(rows)) == rows.T).all()
+            if block.op == "mixed" and block.attrs["raw"] and in_order and (channels == channels[0]).all():
+                matrices = {path: m[:, channels[0]] @ weights for path, m in block.attrs["matrices"].items()}
+                return mixed(block.inputs[0], len(rows), matrices)
+        return build.matmul(self.blocks.fetch_whole(index, scale), build.constant(weights))
+
+    def reduce(self, node: Node, x: Columns, single: tuple[int, ...]) -> Columns | None:
+        kind, axes = node.attrs["kind"], node.attrs["axes"]
+        if kind not in ("sum", "mean") or x.axis in axes:
+            return None
+        summed = x.map(lambda a: np.moveaxis(a, axes, range(-len(axes), 0)).reshape(math.prod(single), -1))
+        if (groups := self.split_by_block(summed.index)) is None:
+            return None
+        parts = []
+        for at in groups:
+            index, scale = summed.index[:, at], summed.scale[:, at]
+            rows = self.blocks.coordinates(index)[0].shape[1]
+            if len(index) == 1 and len(at) % rows == 0:
+                whole = self.blocks.fetch_whole(index.reshape(rows, -1), scale.reshape(rows, -1))
+                parts.append(build.reduce("sum", whole, (1, 2)))
+            else:
+                parts.append(
+                    build.transpose(build.reduce("sum", self.blocks.fetch_whole(index, scale), (2,)), (0, 2, 1))
+                )
+        index = self.blocks.add(functools.reduce(add_blocks, parts)).reshape(single)
+        return replace(x, index=index, scale=np.full(single, 1 / summed.index.shape[1] if kind == "mean" else 1.0))
+
+    def messages(self, node: Node) -> Columns:
+        paths, x = node.attrs["found"].paths, self.columns(node.inputs[0])
+        assert x is not None
+        wanted = [(path.x_offset, path.channels, len(path.coefficients)) for path in paths]
+        inputs = sorted(set(wanted))
+        parts = (
+            x.map(lambda a, at=at, n=n, rows=rows: a[0, at : at + n * rows].reshape(n, rows).T)
+            for at, n, rows in inputs
+        )
+        xs = [self.blocks.fetch_whole(part.index, part.scale) for part in parts]
+        attrs = {**node.attrs, "source_of": [inputs.index(key) for key in wanted]}
+        messages = Node("messages", (*xs, *map(self.dense, node.inputs[1:])), (), FLOAT, attrs)
+        index = np.full((1, node.shape[1]), ONE)
+        for offset in dict.fromkeys(path.out_offset for path in paths):
+            sharing = {k: np.eye(path.channels) for k, path in enumerate(paths) if path.out_offset == offset}
+            block = self.blocks.add(mixed(messages, paths[min(sharing)].coefficients.shape[2], sharing, raw=True))
+            index[0, offset : offset + block.size] = block.T.ravel()
+        return Columns(index, (index != ONE).astype(float), 0)
+
+
+def _constant(value: np.ndarray, like: Columns) -> Columns:
+    return Columns(np.full(value.shape, ONE), value, like.axis + value.ndim - like.index.ndim, like.outer)
+
+
+def _swap(x: Columns) -> Columns:
+    last = x.index.ndim - 1
+    return x.map(lambda a: a.swapaxes(-1, -2), axis={last: last - 1, last - 1: last}.get(x.axis, x.axis))
+
+
+def _rearranged(node: Node, operands: list[Columns], axis: int, single: tuple[int, ...]) -> Columns | None:
+    x, attrs = operands[0], node.attrs
+    if node.op == "reshape":
+        outer, spare = divmod(math.prod(x.index.shape[: x.axis]) * x.outer, math.prod(single[:axis]))
+        return None if spare or single[axis] % outer else x.map(lambda a: a.reshape(single), axis=axis, outer=outer)
+    if node.op == "transpose":
+        return x.map(lambda a: a.transpose(attrs["axes"]), axis=axis)
+    if node.op == "broadcast":
+        return x.map(lambda a: np.broadcast_to(a, single), axis=axis)
+    if attrs["axis"] == axis or not isinstance(attrs.get("start", 0), int):
+        return None
+    if node.op == "slice":
+        return x.map(lambda a: a[window(single, **attrs)])
+    if node.op == "concat":
+        index, scale = (np.concatenate([getattr(x, f) for x in operands], attrs["axis"]) for f in ("index", "scale"))
+        return replace(x, index=index, scale=scale)
+    updated, part = x.map(np.array), operands[1]
+    where = window(part.index.shape, **attrs)
+    updated.index[where], updated.scale[where] = part.index, part.scale
+    return updated

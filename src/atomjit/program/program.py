@@ -1,0 +1,39 @@
+"""A captured model: its graph, its weights, and what the original gave on a few probe structures."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from atomjit.program.graph import ATOMS, Node
+from atomjit.structures.result import Result
+
+# The graph's inputs:
+#   z [atoms], edge_index [2, edges] (senders, then receivers), edge_vec [edges, 3] (sender minus receiver, Å),
+#   batch [atoms] (each atom's structure), ptr [structures + 1] (each structure's first atom)
+
+
+@dataclass(frozen=True, eq=False)
+class Probe:
+    """A periodic structure and the original's float64 result for it."""
+
+    numbers: np.ndarray  # [atoms]
+    positions: np.ndarray  # [atoms, 3] Å
+    cell: np.ndarray  # [3, 3] Å
+    expected: Result
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    name: str
+    cutoff: float  # Å
+    numbers: tuple[int, ...]  # the elements it was trained on
+    output: Node  # eV; one for each atom, or one for each structure
+    weights: dict[str, np.ndarray]  # float64
+    paddable: bool  # false if padding or batching would change the result
+    probes: tuple[Probe, ...]
+    reference: str  # where the probes' results come from
+    notes: tuple[str, ...] = ()
+
+    @property
+    def per_atom(self) -> bool:
+        return self.output.shape == (ATOMS,)
