@@ -1,0 +1,118 @@
+"""The generated kernel as a differentiable JAX function, and the layout of its operands."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from atomjit.kernels.cpu.source import generate
+from atomjit.kernels.cpu.toolchain import register, vectors_for
+from atomjit.kernels.spec import Array, Block, Edges, Spec
+from atomjit.kernels.table import Table
+
+
+def _widen(spec: Spec, dtype: str) -> tuple[Spec, np.ndarray]:
+    """The spec with whole panels of channels, and which of the original's radial columns each of its own holds."""
+    panel = 2 * vectors_for(dtype).lanes
+    inputs, outputs = (
+        tuple(Block(rows, -(-channels // panel) * panel) for rows, channels in blocks)
+        for blocks in (spec.inputs, spec.outputs)
+    )
+    if inputs == spec.inputs and not spec.polynomials:
+        return replace(spec, outputs=outputs), np.arange(spec.columns)
+    widths = [inputs[path.source].channels for path in spec.paths]
+    paths = tuple(replace(path, column=at) for path, at in zip(spec.paths, accumulate([0, *widths]), strict=False))
+    # Spare channels repeat the last column; their features are zero.
+    columns = [
+        path.column + np.arange(width).clip(max=spec.inputs[path.source].channels - 1)
+        for path, width in zip(spec.paths, widths, strict=True)
+    ]
+    return replace(spec, inputs=inputs, outputs=outputs, paths=paths, columns=sum(widths)), np.concatenate(columns)
+
+
+def pack(spec: Spec, table: Table | None, mixing: Sequence[np.ndarray], dtype: str) -> tuple[np.ndarray, ...]:
+    """The weights in the order in which the kernel reads them."""
+    (wide, columns), lanes = _widen(spec, dtype), vectors_for(dtype).lanes
+    panels = []
+    for path, matrix in zip(wide.paths, mixing, strict=True):
+        padded = np.zeros((wide.inputs[path.source].channels, wide.outputs[path.target].channels), dtype)
+        padded[: matrix.shape[0], : matrix.shape[1]] = matrix
+        panels += [m.reshape(len(m), -1, 2 * lanes).swapaxes(0, 1).ravel() for m in (padded, padded.T)]
+    if table is None:
+        return (np.concatenate(panels),)
+    coefficients = table.coefficients.astype(dtype).take(columns, axis=2)
+    by_vector = coefficients.reshape(*coefficients.shape[:2], -1, lanes).swapaxes(1, 2).ravel()
+    intervals = (np.array(values, dtype, ndmin=1) for values in (table.centre, table.stretch, table.scale))
+    return np.concatenate(panels), by_vector, table.lookup, *intervals
+
+
+def bind(spec: Spec, dtype: str) -> Callable:
+    """Return convolve(packed, xs, per_edge, edges), where per_edge is the edge vectors if tabulated, else (y, w)."""
+    wide, columns = _widen(spec, dtype)
+    core = _differentiable(wide, register(generate(wide, vectors_for(dtype))))
+
+    def convolve(packed: Sequence[Array], xs: Sequence[Array], per_edge: Any, edges: Edges) -> list[Array]:
+        if spec.polynomials:
+            per_edge = (per_edge,)
+        elif wide.inputs != spec.inputs:
+            per_edge = (per_edge[0], per_edge[1][:, columns])
+        spare = (block.channels - x.shape[2] for x, block in zip(xs, wide.inputs, strict=True))
+        padded = [jnp.pad(x, ((0, 0), (0, 0), (0, n))) if n else x for x, n in zip(xs, spare, strict=True)]
+        outputs = core((edges.senders, edges.rows, *packed), (*([array] for array in per_edge), padded))
+        return [out[..., : block.channels] for out, block in zip(outputs, spec.outputs, strict=True)]
+
+    return convolve
+
+
+def _differentiable(spec: Spec, name: str) -> Callable:
+    """A function of fixed operands and of groups of arrays: [vectors], xs; or [y], [w], xs."""
+
+    def call(direction: str, shapes: list, *operands: Any) -> list[Array]:
+        return jax.ffi.ffi_call(f"{name}_{direction}", shapes, vmap_method="sequential")(*jax.tree.leaves(operands))
+
+    def forward(fixed: tuple, groups: tuple) -> list[Array]:
+        x = groups[-1][0]
+        shapes = [jax.ShapeDtypeStruct((len(x), *block), x.dtype) for block in spec.outputs]
+        return list(call("forward", shapes, fixed, groups))
+
+    def backward(fixed: tuple, groups: tuple, gradients: list[Array]) -> tuple:
+        wanted, layout = jax.tree.flatten(groups if spec.input_gradient else groups[:-1])
+        results = call("backward", [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in wanted], fixed, groups, gradients)
+        return layout.unflatten(results) + (() if spec.input_gradient else (jax.tree.map(jnp.zeros_like, groups[-1]),))
+
+    there, back = (forward, backward) if spec.polynomials else _with_tangents(spec, forward, backward)
+    core = jax.custom_vjp(there)
+    core.defvjp(lambda *operands: (there(*operands), operands), lambda operands, g: (None, back(*operands, g)))
+    return core
+
+
+def _with_tangents(spec: Spec, forward: Callable, backward: Callable) -> tuple[Callable, Callable]:
+    """Without a table the kernel is linear in each group, so its own calls give the derivatives that a Hessian needs."""
+    varying = range(3 if spec.input_gradient else 2)
+
+    def add(*trees: Any) -> Any:
+        return jax.tree.map(lambda first, *others: sum(others, first), *trees)
+
+    def swapped(groups: tuple, tangents: tuple, k: int) -> tuple:
+        return (*groups[:k], tangents[k], *groups[k + 1 :])
+
+    def forward_tangent(primals: tuple, tangents: tuple) -> tuple:
+        fixed, groups = primals
+        return forward(*primals), add(*(forward(fixed, swapped(groups, tangents[1], k)) for k in varying))
+
+    def backward_tangent(primals: tuple, tangents: tuple) -> tuple:
+        fixed, groups, gradients = primals
+        direct = backward(fixed, groups, tangents[2])
+        crossed = {k: backward(fixed, swapped(groups, tangents[1], k), gradients) for k in varying}
+        # A group's gradient does not depend on that group itself.
+        total = tuple(add(direct[n], *(part[n] for k, part in crossed.items() if k != n)) for n in range(3))
+        return backward(*primals), total
+
+    there, back = jax.custom_jvp(forward), jax.custom_jvp(backward)
+    there.defjvp(forward_tangent)
+    back.defjvp(backward_tangent)
+    return there, back

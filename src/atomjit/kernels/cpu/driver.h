@@ -1,0 +1,332 @@
+// What follows the generated functions: cutting a call into tiles, sharing them among threads, and XLA's entry points.
+
+enum {
+  TILE_COST = 1200,  // in edges: enough to pay for reading the weights, and few enough to stay in L2
+  LEAST_COST = 96,
+  ATOM_COST = 8,
+  WAVE = 6,  // tiles a thread between two reductions of dx
+};
+
+// Memory that each thread keeps from call to call, since fresh pages cost more than a small structure's arithmetic.
+enum { FOR_TILE, FOR_CALL, ARENAS };
+typedef struct { char* base[ARENAS]; size_t size[ARENAS]; } Arenas;
+static pthread_key_t arenas_key;
+
+static void free_arenas(void* data) {
+  for (int k = 0; k < ARENAS; k++) free(((Arenas*)data)->base[k]);
+  free(data);
+}
+
+__attribute__((constructor)) static void create_key(void) { pthread_key_create(&arenas_key, free_arenas); }
+
+static char* arena(int which, size_t size) {
+  Arenas* own = pthread_getspecific(arenas_key);
+  if (!own) {
+    if (!(own = calloc(1, sizeof *own))) return NULL;
+    pthread_setspecific(arenas_key, own);
+  }
+  if (own->size[which] < size) {
+    free(own->base[which]);
+    size = (size + size / 4 + 63) / 64 * 64;
+    own->base[which] = aligned_alloc(64, size);
+    own->size[which] = own->base[which] ? size : 0;
+  }
+  return own->base[which];
+}
+
+INLINE void* carve(char* base, size_t* used, size_t size) {
+  size_t offset = *used;
+  *used += (size + 63) / 64 * 64;
+  return base ? base + offset : NULL;
+}
+
+// A tile's share of dx: one row for each sender it touches. No two threads write the same memory, the extra work is
+// bounded by the edges whatever the number of threads, and the shares are added in a fixed order.
+typedef struct { int count, *senders; real* rows; } Share;
+
+typedef struct {
+  Call call;
+  int backward, threads;
+  long busy_atoms, tiles, wave, items, share_rows;
+  Share* shares;
+  atomic_long next, done;
+  atomic_int holders, failed;
+} Job;
+
+static long tile_start(const Job* job, long tile) {
+  const int* rows = job->call.rows;
+  long low = 0, high = job->busy_atoms, wanted = (rows[high] + ATOM_COST * high) * tile / job->tiles;
+  while (low < high) {
+    long middle = (low + high) / 2;
+    if (rows[middle] + ATOM_COST * middle < wanted) low = middle + 1; else high = middle;
+  }
+  return low;
+}
+
+static size_t lay_out_tile(Tile* t, char* base, long atoms, int** places) {
+  size_t used = 0, stride = t->stride;
+  t->start = carve(base, &used, (t->atoms + 1) * sizeof(int));
+  t->edge = carve(base, &used, stride * sizeof(int));
+  t->sender = carve(base, &used, stride * sizeof(int));
+  t->slot = carve(base, &used, stride * sizeof(int));
+  t->radial = carve(base, &used, stride * sizeof(real*));
+  t->t = carve(base, &used, stride * sizeof(real));
+  t->y = carve(base, &used, stride * HARMONICS * sizeof(real));
+  t->sums = carve(base, &used, stride * SUMS * sizeof(real));
+  t->messages = carve(base, &used, (size_t)t->atoms * MESSAGE_WIDTH * sizeof(real));
+  *places = carve(base, &used, atoms * sizeof(int));
+  return used;
+}
+
+#if TABULATED
+INLINE int locate(const Call* s, long edge, real* unit, real* distance) {
+  const real* v = s->vectors + 3 * edge;
+  real r = *distance = sqrtf(v[0] * v[0] + v[1] * v[1] + v[2] * v[2]), cell = r * *s->scale;
+  for (int k = 0; k < 3; k++) unit[k] = v[k] * (1 / r);
+  return s->lookup[cell < LOOKUP_CELLS ? (int)cell : LOOKUP_CELLS];  // a NaN takes the last
+}
+#endif
+
+// The forward pass reads y by harmonic, as vectors over edges; the backward pass reads it by edge.
+INLINE void collect_edges(const Call* s, Tile* t, long edge_stride, long harmonic_stride) {
+  int n = 0;
+  for (int a = 0; a < t->atoms; a++) {
+    t->start[a] = n;
+    for (long e = s->rows[t->first + a]; e < s->rows[t->first + a + 1]; e++) {
+      if (s->senders[e] >= s->atoms) continue;
+      t->edge[n] = e;
+      t->sender[n] = s->senders[e];
+      real* y = t->y + n * edge_stride;
+#if TABULATED
+      real unit[3], r;
+      long k = locate(s, e, unit, &r);
+      t->t[n] = (r - s->centre[k]) * s->stretch[k];
+      t->radial[n] = s->table + k * TABLE_ROW;
+      harmonics(unit[0], unit[1], unit[2], y, harmonic_stride);
+#else
+      t->radial[n] = s->w + e * COLUMNS;
+      for (int h = 0; h < HARMONICS; h++) y[h * harmonic_stride] = s->y[e * HARMONICS + h];
+#endif
+      n++;
+    }
+  }
+  t->start[t->atoms] = t->edges = n;
+}
+
+static void clear_outputs(const Call* s, long first, long last) {
+  for (int k = 0; k < OUTPUTS; k++)
+    memset(s->out[k] + first * OUTPUT_WIDTH[k], 0, (last - first) * OUTPUT_WIDTH[k] * sizeof(real));
+}
+
+static void clear_edge_gradients(const Call* s, long first, long last) {
+#if TABULATED
+  memset(s->dvectors + 3 * first, 0, 3 * (last - first) * sizeof(real));
+#else
+  memset(s->dy + HARMONICS * first, 0, HARMONICS * (last - first) * sizeof(real));
+  memset(s->dw + COLUMNS * first, 0, COLUMNS * (last - first) * sizeof(real));
+#endif
+}
+
+static void store_edge_gradients(const Call* s, const Tile* t) {
+  for (int n = 0; n < t->edges; n++) {
+    const real* sums = t->sums + (long)n * SUMS;
+    long e = t->edge[n];
+#if TABULATED
+    real u[3], g[3], r;
+    int k = locate(s, e, u, &r);
+    harmonics_gradient(u[0], u[1], u[2], sums, g);
+    real radial = sums[HARMONICS] * s->stretch[k], along = g[0] * u[0] + g[1] * u[1] + g[2] * u[2];
+    for (int c = 0; c < 3; c++) s->dvectors[3 * e + c] = (g[c] - along * u[c]) * (1 / r) + radial * u[c];
+#else
+    memcpy(s->dy + e * HARMONICS, sums, HARMONICS * sizeof(real));
+#endif
+  }
+}
+
+static void assign_slots(Tile* t, Share* share, int* places) {
+  for (int n = 0; n < t->edges; n++) places[t->sender[n]] = -1;
+  for (int n = 0; n < t->edges; n++) {
+    int sender = t->sender[n];
+    if (places[sender] < 0) share->senders[places[sender] = share->count++] = sender;
+    t->slot[n] = places[sender];
+  }
+}
+
+static void run_tile(Job* job, long index) {
+  const Call* s = &job->call;
+  long first = tile_start(job, index), last = tile_start(job, index + 1);
+  Share none = {0}, *share = job->shares ? job->shares + index % job->wave : &none;
+  share->count = 0;
+  Tile tile = {.first = first, .atoms = last - first}, *t = &tile;
+  t->stride = (s->rows[last] - s->rows[first] + LANES) | 16;
+  int* places;
+  char* base = arena(FOR_TILE, lay_out_tile(t, NULL, s->atoms, &places));
+  if (!base) { job->failed = 1; return; }
+  lay_out_tile(t, base, s->atoms, &places);
+  if (!job->backward) {
+    collect_edges(s, t, 1, t->stride);
+    for (long h = 0; h < HARMONICS; h++) AT(t->y + h * t->stride + t->edges) = (V){0};
+    clear_outputs(s, first, last);
+    forward_tile(s, t);
+    return;
+  }
+  collect_edges(s, t, HARMONICS, 1);
+  clear_edge_gradients(s, s->rows[first], s->rows[last]);
+  memset(t->sums, 0, (size_t)t->edges * SUMS * sizeof(real));
+  if (job->shares) assign_slots(t, share, places);
+  real* dx = share->rows;
+  for (int k = 0; k < INPUTS; k++) {
+    if (dx) memset(dx, 0, share->count * INPUT_WIDTH[k] * sizeof(real));
+    BACKWARD[k](s, t, dx);
+    if (dx) dx += share->count * INPUT_WIDTH[k];
+  }
+  store_edge_gradients(s, t);
+}
+
+// Adds one wave's shares into one stripe of dx. Stripes interleave in runs of atoms, so each gets an even load.
+static void reduce_stripe(Job* job, long wave, int stripe) {
+  const Call* s = &job->call;
+  enum { RUN = 4 };
+  for (long atom = RUN * stripe; !wave && atom < s->padded_atoms; atom += RUN * job->threads)
+    for (int k = 0; k < INPUTS; k++)
+      memset(s->dx[k] + atom * INPUT_WIDTH[k], 0, MIN(RUN, s->padded_atoms - atom) * INPUT_WIDTH[k] * sizeof(real));
+  for (long n = 0; n < MIN(job->wave, job->tiles - wave * job->wave); n++) {
+    const Share* share = job->shares + n;
+    for (int slot = 0; slot < share->count; slot++) {
+      int sender = share->senders[slot];
+      if (sender / RUN % job->threads != stripe) continue;
+      const real* rows = share->rows;
+      for (int k = 0; k < INPUTS; rows += share->count * INPUT_WIDTH[k++])
+        for (long c = 0; c < INPUT_WIDTH[k]; c += LANES)
+          AT(s->dx[k] + sender * INPUT_WIDTH[k] + c) += AT(rows + slot * INPUT_WIDTH[k] + c);
+    }
+  }
+}
+
+// Items are claimed in order, so those waited for are already running on some thread: this cannot deadlock.
+static void wait_for(Job* job, long items) {
+  while (job->done < items) sched_yield();
+}
+
+static void release(Job* job) {
+  if (--job->holders == 0) free(job);
+}
+
+static void work(Job* job) {
+  long period = job->wave + job->threads;  // a wave's tiles, then its stripes
+  for (long item; (item = job->next++) < job->items; job->done++) {
+    if (!job->shares) { run_tile(job, item); continue; }
+    long wave = item / period, place = item % period, tile = wave * job->wave + place;
+    wait_for(job, wave * period + (place < job->wave ? 0 : job->wave));
+    if (place >= job->wave) reduce_stripe(job, wave, place - job->wave);
+    else if (tile < job->tiles) run_tile(job, tile);
+  }
+}
+
+static void help(void* job) {
+  work(job);
+  release(job);
+}
+
+static size_t lay_out_shares(Job* job, char* base) {
+  size_t used = 0, width = 0;
+  for (int k = 0; k < INPUTS; k++) width += INPUT_WIDTH[k];
+  job->shares = carve(base, &used, job->wave * sizeof(Share));
+  for (long n = 0; n < job->wave; n++) {
+    Share share = {0, carve(base, &used, job->share_rows * sizeof(int)), NULL};
+    share.rows = carve(base, &used, job->share_rows * width * sizeof(real));
+    if (base) job->shares[n] = share;
+  }
+  return used;
+}
+
+static int plan_job(Job* job, long threads) {
+  const Call* s = &job->call;
+  long busy = s->atoms;
+  while (busy && s->rows[busy - 1] == s->rows[busy]) busy--;
+  long cost = s->rows[busy] + ATOM_COST * busy;
+  job->busy_atoms = busy;
+  job->threads = threads = MAX(1, MIN(threads, cost / LEAST_COST));
+  job->items = job->tiles = (cost / (TILE_COST * threads) + 1) * threads;
+  if (!job->backward || !INPUT_GRADIENT) return 1;
+  job->wave = MIN(job->tiles, WAVE * threads);
+  job->items = (job->tiles + job->wave - 1) / job->wave * (job->wave + threads);
+  for (long tile = 0; tile < job->tiles; tile++) {
+    long edges = s->rows[tile_start(job, tile + 1)] - s->rows[tile_start(job, tile)];
+    job->share_rows = MAX(job->share_rows, MIN(edges, s->atoms));
+  }
+  char* base = arena(FOR_CALL, lay_out_shares(job, NULL));
+  lay_out_shares(job, base);
+  return base != NULL;
+}
+
+static void read_frame(Call* s, const XLA_FFI_CallFrame* frame, int backward) {
+  XLA_FFI_Buffer **in = (XLA_FFI_Buffer**)frame->args.args, **out = (XLA_FFI_Buffer**)frame->rets.rets;
+#define NEXT(buffers) (*buffers++)->data
+  s->edges = (*in)->dims[0], s->senders = NEXT(in);
+  s->atoms = (*in)->dims[0] - 1, s->rows = NEXT(in);
+  s->mixing = NEXT(in);
+#if TABULATED
+  s->table = NEXT(in), s->lookup = NEXT(in), s->centre = NEXT(in), s->stretch = NEXT(in), s->scale = NEXT(in);
+  s->vectors = NEXT(in);
+  if (backward) s->dvectors = NEXT(out);
+#else
+  s->y = NEXT(in), s->w = NEXT(in);
+  if (backward) s->dy = NEXT(out), s->dw = NEXT(out);
+#endif
+  s->padded_atoms = (*in)->dims[0];
+  for (int k = 0; k < INPUTS; k++) s->x[k] = NEXT(in);
+  for (int k = 0; k < INPUTS && backward && INPUT_GRADIENT; k++) s->dx[k] = NEXT(out);
+  for (int k = 0; k < OUTPUTS; k++)
+    if (backward) s->g[k] = NEXT(in); else s->out[k] = NEXT(out);
+}
+
+static void discard(const XLA_FFI_Api* api, XLA_FFI_Error* error) {
+  if (error) api->XLA_FFI_Error_Destroy(&(XLA_FFI_Error_Destroy_Args){XLA_FFI_Error_Destroy_Args_STRUCT_SIZE, NULL, error});
+}
+
+static int run(XLA_FFI_CallFrame* frame, int backward) {
+  const XLA_FFI_Api* api = frame->api;
+  int64_t threads = 1;  // stays so where XLA has no pool
+  discard(api, api->XLA_FFI_ThreadPool_NumThreads(&(XLA_FFI_ThreadPool_NumThreads_Args){
+      XLA_FFI_ThreadPool_NumThreads_Args_STRUCT_SIZE, NULL, frame->ctx, &threads}));
+  // On the heap, because a helper may start only after this call has returned.
+  Job* job = calloc(1, sizeof *job);
+  if (!job) return 0;
+  job->backward = backward;
+  job->holders = 1;
+  read_frame(&job->call, frame, backward);
+  int ok = plan_job(job, threads);
+  if (ok) {
+    for (int k = 1; k < job->threads; k++) {
+      job->holders++;
+      XLA_FFI_Error* error = api->XLA_FFI_ThreadPool_Schedule(&(XLA_FFI_ThreadPool_Schedule_Args){
+          XLA_FFI_ThreadPool_Schedule_Args_STRUCT_SIZE, NULL, frame->ctx, help, job});
+      if (error) job->holders--;
+      discard(api, error);
+    }
+    const Call* s = &job->call;
+    if (backward) clear_edge_gradients(s, s->rows[s->atoms], s->edges);
+    else clear_outputs(s, job->busy_atoms, s->padded_atoms);
+    work(job);
+    wait_for(job, job->items);
+    ok = !job->failed;
+  }
+  release(job);
+  return ok;
+}
+
+static XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame, int backward) {
+  if (frame->extension_start && frame->extension_start->type == XLA_FFI_Extension_Metadata) {
+    XLA_FFI_Metadata* metadata = ((XLA_FFI_Metadata_Extension*)frame->extension_start)->metadata;
+    metadata->api_version = (XLA_FFI_Api_Version){XLA_FFI_Api_Version_STRUCT_SIZE, NULL, XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR};
+    metadata->traits = 0;
+    return NULL;
+  }
+  if (run(frame, backward)) return NULL;
+  return frame->api->XLA_FFI_Error_Create(&(XLA_FFI_Error_Create_Args){
+      XLA_FFI_Error_Create_Args_STRUCT_SIZE, NULL, "no memory for the convolution", XLA_FFI_Error_Code_RESOURCE_EXHAUSTED});
+}
+
+XLA_FFI_Error* forward(XLA_FFI_CallFrame* frame) { return handle(frame, 0); }
+XLA_FFI_Error* backward(XLA_FFI_CallFrame* frame) { return handle(frame, 1); }

@@ -1,0 +1,237 @@
+"""C source for one convolution. Channels are the vector axis, and the sparse Clebsch-Gordan terms are unrolled."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from importlib.resources import files
+from itertools import accumulate, groupby
+
+from atomjit.kernels.harmonics import derivative, is_constant
+from atomjit.kernels.spec import Path, Polynomial, Spec
+from atomjit.kernels.table import DEGREE, LOOKUP_CELLS
+
+
+@dataclass(frozen=True)
+class Vectors:
+    """The machine's vector registers, for one floating-point type."""
+
+    dtype: str
+    lanes: int
+    registers: int
+
+
+def generate(spec: Spec, vectors: Vectors) -> str:
+    """Every channel count in `spec` must be a multiple of two vectors."""
+    return "\n".join(_Generator(spec, vectors).lines())
+
+
+def _join(terms: Iterable[str]) -> str:
+    return " + ".join(terms) or "0"
+
+
+class _Generator:
+    def __init__(self, spec: Spec, vectors: Vectors) -> None:
+        self.spec, self.vectors, self.lanes = spec, vectors, vectors.lanes
+        self.tabulated = bool(spec.polynomials)
+        self.constants = {h: sum(c for _, c in terms) for h, terms in enumerate(spec.polynomials) if is_constant(terms)}
+        sizes = (2 * self.channels(path) * spec.outputs[path.target].channels for path in spec.paths)
+        self.mixing_at = [0, *accumulate(sizes)]  # each path's matrix, then its transpose
+
+    def channels(self, path: Path) -> int:
+        return self.spec.inputs[path.source].channels
+
+    def message_width(self, path: Path) -> int:
+        return self.spec.outputs[path.target].rows * self.channels(path)
+
+    def paths_from(self, source: int) -> list[tuple[int, Path]]:
+        return [(k, path) for k, path in enumerate(self.spec.paths) if path.source == source]
+
+    def number(self, value: float) -> str:
+        return f"(real){float(value)!r}"
+
+    def lines(self) -> Iterator[str]:
+        spec, sources = self.spec, range(len(self.spec.inputs))
+        sizes = {
+            "LANES": self.lanes,
+            "INPUTS": len(spec.inputs),
+            "OUTPUTS": len(spec.outputs),
+            "HARMONICS": spec.harmonics,
+            "COLUMNS": spec.columns,
+            "TABULATED": int(self.tabulated),
+            "TABLE_ROW": spec.columns * (DEGREE + 1),
+            "LOOKUP_CELLS": LOOKUP_CELLS,
+            "INPUT_GRADIENT": int(spec.input_gradient),
+            "MESSAGE_WIDTH": max(sum(self.message_width(path) for _, path in self.paths_from(k)) for k in sources),
+        }
+        yield from (f"#define {name} {value}" for name, value in sizes.items())
+        real, index = {"float32": ("float", "int"), "float64": ("double", "long long")}[self.vectors.dtype]
+        yield f"typedef {real} real; typedef {index} lane_index;"
+        for name, blocks in (("INPUT_WIDTH", spec.inputs), ("OUTPUT_WIDTH", spec.outputs)):
+            yield f"static const long {name}[] = {{{', '.join(str(rows * width) for rows, width in blocks)}}};"
+        yield files(__package__).joinpath("prelude.h").read_text()
+        yield from self.lane_sums()
+        if self.tabulated:
+            yield from self.harmonics()
+        for k, path in enumerate(spec.paths):
+            yield from self.forward(k, path)
+        yield "static void forward_tile(const Call* s, const Tile* t) {"
+        yield from (f"forward{k}(s, t);" for source in sources for k, _ in self.paths_from(source))
+        yield "}"
+        for source in sources:
+            yield from self.backward(source)
+        names = ", ".join(f"backward{source}" for source in sources)
+        yield f"static void (*const BACKWARD[])(const Call*, const Tile*, real*) = {{{names}}};"
+        yield files(__package__).joinpath("driver.h").read_text()
+
+    def lane_sums(self) -> Iterator[str]:
+        """foldN(a, b) adds lanes N apart, keeping a's sums and b's in turn. A tree of them sums many vectors at once."""
+        for gap in (1 << level for level in range(self.lanes.bit_length() - 1)):
+            own = ", ".join(str(k + self.lanes * bool(k & gap)) for k in range(self.lanes))
+            other = ", ".join(str((k ^ gap) + self.lanes * bool(k & gap)) for k in range(self.lanes))
+            yield f"INLINE V fold{gap}(V a, V b) {{ return SHUFFLE(a, b, {own}) + SHUFFLE(a, b, {other}); }}"
+
+    def summed(self, names: list[str | None]) -> str | None:
+        """An expression whose lane k is the sum of the lanes of names[k]."""
+        if len(names) == 1:
+            return names[0]
+        half = len(names) // 2
+        low, high = self.summed(names[:half]), self.summed(names[half:])
+        return f"fold{half}({low or '(V){0}'}, {high or '(V){0}'})" if low or high else None
+
+    def polynomial(self, terms: Polynomial) -> str:
+        return _join("*".join([*"x" * i, *"y" * j, *"z" * k, self.number(c)]) for (i, j, k), c in terms)
+
+    def harmonics(self) -> Iterator[str]:
+        polynomials = list(enumerate(self.spec.polynomials))
+        yield "INLINE void harmonics(real x, real y, real z, real* out, long stride) {"
+        yield from (f"out[{h} * stride] = {self.polynomial(terms)};" for h, terms in polynomials)
+        yield "}\nINLINE void harmonics_gradient(real x, real y, real z, const real* dy, real* out) {"
+        for axis in range(3):
+            slopes = ((h, derivative(terms, axis)) for h, terms in polynomials)
+            yield f"out[{axis}] = {_join(f'dy[{h}] * ({self.polynomial(terms)})' for h, terms in slopes if terms)};"
+        yield "}"
+
+    def radial(self, path: Path, vector: int, slope: bool = False) -> Iterator[str]:
+        """Declare w<vector>, for the channels from c + vector * LANES, and its slope along the interval."""
+        column, w = f"({path.column + vector * self.lanes} + c)", f"w{vector}"
+        if not self.tabulated:
+            yield f"V {w} = AT(radial + {column});"
+            return
+        k = [f"AT(radial + {column} * {DEGREE + 1} + {n * self.lanes})" for n in range(DEGREE + 1)]
+        yield f"V {w} = {k[DEGREE]}{f', slope = {w}' if slope else ''};"
+        for n in reversed(range(DEGREE)):
+            yield f"{w} = {w} * u + {k[n]};" + (f" slope = slope * u + {w};" if slope and n else "")
+
+    def edge_header(self, source: int) -> str:
+        rows, channels = self.spec.inputs[source]
+        position = " V u = SPLAT(place[e]);" if self.tabulated else ""
+        return f"const real *radial = radials[e], *x = features + (long)sender[e] * {rows * channels};{position}"
+
+    def tile_header(self, source: int) -> str:
+        return f"const real *features = s->x[{source}], *place = t->t, **radials = t->radial; int* sender = t->sender;"
+
+    def forward(self, index: int, path: Path) -> Iterator[str]:
+        """One path for a tile. A receiver's sums stay in registers while its edges go by."""
+        channels, (rows, width) = self.channels(path), self.spec.outputs[path.target]
+        # The terms that join two rows are contracted with the harmonics once an edge; equal ones are shared.
+        couplings: dict[tuple, int] = {}
+        uses: dict[int, list[tuple[int, int, str]]] = {}
+        for (a, b), group in groupby(sorted(path.terms, key=lambda t: t[::2]), key=lambda t: t[::2]):
+            terms = sorted((term.harmonic, term.coefficient) for term in group)
+            sign = 1 if terms[0][1] > 0 else -1
+            k = couplings.setdefault(tuple((h, sign * c) for h, c in terms), len(couplings))
+            uses.setdefault(a, []).append((b, k, "+" if sign > 0 else "-"))
+        fitting = (
+            n for n in (4, 2) if channels % (n * self.lanes) == 0 and n * (rows + 2) + 2 <= self.vectors.registers
+        )
+        group_of = range(next(fitting, 1))
+        sums = {
+            f"sum{b}_{v}": f"AT(message + {b * channels + v * self.lanes} + c)" for b in range(rows) for v in group_of
+        }
+
+        yield f"SEPARATE void forward{index}(const Call* s, const Tile* t) {{ {self.tile_header(path.source)}"
+        yield f"real coupling[{len(couplings)}][SEGMENT] ALIGNED;"
+        yield f"for (long i = 0; i < t->atoms; i++) {{ real* message = t->messages + i * {rows * channels};"
+        yield "long begin = t->start[i], last = t->start[i + 1];"
+        yield "do { long end = MIN(last, begin + SEGMENT); int resume = begin > t->start[i];"
+        yield "for (long e = begin; e < end; e += LANES) {"
+        for key, k in couplings.items():
+            value = _join(f"{self.number(c)} * AT(t->y + {h}L * t->stride + e)" for h, c in key)
+            yield f"AT(coupling[{k}] + e - begin) = {value};"
+        yield f"}}\nfor (long c = 0; c < {channels}; c += {len(group_of) * self.lanes}) {{"
+        yield from (f"V {name} = {{0}};" for name in sums)
+        yield f"if (resume) {{ {' '.join(f'{name} = {place};' for name, place in sums.items())} }}"
+        yield f"for (long e = begin; e < end; e++) {{ {self.edge_header(path.source)}"
+        for v in group_of:
+            yield from self.radial(path, v)
+        for a, row in uses.items():
+            yield "{ " + " ".join(f"V x{v} = w{v} * AT(x + {a * channels + v * self.lanes} + c);" for v in group_of)
+            for b, k, operator in row:
+                updates = " ".join(f"sum{b}_{v} {operator}= m * x{v};" for v in group_of)
+                yield f"{{ V m = SPLAT(coupling[{k}][e - begin]); {updates} }}"
+            yield "FENCE; }"
+        yield "}"
+        yield from (f"{place} = {name};" for name, place in sums.items())
+        yield "}\nbegin = end; } while (begin < last); }"
+        out = f"s->out[{path.target}] + t->first * {rows * width}"
+        mixing = f"s->mixing + {self.mixing_at[index]}"
+        yield f"multiply(t->atoms * {rows}, {channels}, {width}, t->messages, {mixing}, {out}, 1); }}"
+
+    def backward(self, source: int) -> Iterator[str]:
+        """Every path from one input block. The Clebsch-Gordan terms meet the output's gradient once a receiver."""
+        spec, paths = self.spec, self.paths_from(source)
+        rows_in, channels = spec.inputs[source]
+        message_at = dict(
+            zip(dict(paths), accumulate((self.message_width(p) for _, p in paths), initial=0), strict=False)
+        )
+        pairs = {k: sorted({term[:2] for term in path.terms}) for k, path in paths}
+
+        yield f"SEPARATE void backward{source}(const Call* s, const Tile* t, real* share) {{ {self.tile_header(source)}"
+        for k, path in paths:
+            rows, width = spec.outputs[path.target]
+            gradient = f"s->g[{path.target}] + t->first * {rows * width}"
+            mixing = f"s->mixing + {self.mixing_at[k] + channels * width}"
+            yield f"real* messages{k} = t->messages + {message_at[k]}L * t->atoms;"
+            yield f"multiply(t->atoms * {rows}, {width}, {channels}, {gradient}, {mixing}, messages{k}, 0);"
+            yield f"real coupled{k}[{channels * len(pairs[k])}] ALIGNED;"
+        yield f"for (long i = 0; i < t->atoms; i++) {{ for (long c = 0; c < {channels}; c += LANES) {{"
+        for k, path in paths:
+            for n, pair in enumerate(pairs[k]):
+                value = _join(
+                    f"{self.number(term.coefficient * self.constants.get(term.harmonic, 1))}"
+                    f" * AT(messages{k} + i * {self.message_width(path)} + {term.row_out * channels} + c)"
+                    for term in path.terms
+                    if term[:2] == pair
+                )
+                yield f"AT(coupled{k} + c * {len(pairs[k])} + {n * self.lanes}) = {value};"
+        yield f"}}\nfor (long e = t->start[i], end = t->start[i + 1]; e < end; e++) {{ {self.edge_header(source)}"
+        yield "const real* y = t->y + e * HARMONICS; V dr = {0};"
+        if spec.input_gradient:
+            yield f"real* dx = share + (long)t->slot[e] * {rows_in * channels};"
+        varying = sorted({h for k, _ in paths for _, h in pairs[k]} - set(self.constants))
+        yield from (f"V dy{h} = {{0}};" for h in varying)
+        for k, path in paths:
+            yield from self.backward_path(k, path, pairs[k])
+        names: list[str | None] = [f"dy{h}" if h in varying else None for h in range(spec.harmonics)]
+        names += ["dr" if self.tabulated else None] + [None] * self.lanes
+        for first in range(0, spec.harmonics + 1, self.lanes):
+            if total := self.summed(names[first : first + self.lanes]):
+                yield f"AT(t->sums + e * SUMS + {first}) += {total};"
+        yield "}}}"
+
+    def backward_path(self, index: int, path: Path, pairs: list[tuple[int, ...]]) -> Iterator[str]:
+        channels = self.channels(path)
+        yield "{ " + " ".join(f"V y{h} = SPLAT(y[{h}]);" for h in sorted({h for _, h in pairs} - set(self.constants)))
+        yield f"for (long c = 0; c < {channels}; c += LANES) {{ V dw;"
+        yield from self.radial(path, 0, slope=True)
+        for row, (a, group) in enumerate(groupby(enumerate(pairs), key=lambda item: item[1][0])):
+            yield f"{{ V xa = AT(x + {a * channels} + c), wx = w0 * xa, g, back;"
+            for place, (n, (_, h)) in enumerate(group):
+                yield f"g = AT(coupled{index} + c * {len(pairs)} + {n * self.lanes});"
+                assign = "back +=" if place else "back ="
+                yield f"{assign} g;" if h in self.constants else f"{assign} g * y{h}; dy{h} += g * wx;"
+            yield f"dw {'+=' if row else '='} back * xa;"
+            yield f"AT(dx + {a * channels} + c) += w0 * back; }}" if self.spec.input_gradient else "}"
+        if self.tabulated:
+            yield "dr += dw * slope; }}"
+        else:
+            yield f"AT(s->dw + (radial - s->w) + {path.column} + c) += dw; }}}}"

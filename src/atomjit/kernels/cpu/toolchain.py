@@ -1,0 +1,79 @@
+"""Compiling generated source for this machine's vector unit, and registering it with XLA."""
+
+import ctypes
+import functools
+import os
+import platform
+import shlex
+import subprocess
+import sys
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+
+import jax
+import jaxlib
+import numpy as np
+from numpy._core._multiarray_umath import __cpu_features__ as CPU_FEATURES
+
+from atomjit.kernels.cpu.source import Vectors
+from atomjit.support.cache import cached_file, digest
+from atomjit.support.errors import ModelError
+
+_FLAGS = ("-std=gnu11", "-O2", "-ffp-contract=fast", "-fno-math-errno", "-w", "-shared", "-fPIC", "-pthread")
+
+
+def _instruction_set() -> tuple[tuple[str, ...], int, int]:
+    """Compiler flags, bytes in a vector, and registers. Named sets, not -march=native, let like nodes share a cache."""
+    if CPU_FEATURES.get("AVX512_SKX"):
+        return ("-mavx2", "-mfma", "-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw"), 64, 32
+    if CPU_FEATURES.get("AVX2") and CPU_FEATURES.get("FMA3"):
+        return ("-mavx2", "-mfma"), 32, 16
+    return (), 16, 32 if CPU_FEATURES.get("ASIMD") else 16
+
+
+def vectors_for(dtype: str) -> Vectors:
+    _, size, registers = _instruction_set()
+    return Vectors(dtype, size // np.dtype(dtype).itemsize, registers)
+
+
+def _compilers() -> list[list[str]]:
+    if chosen := os.environ.get("CC"):
+        return [shlex.split(chosen)]
+    zig = [[sys.executable, "-m", "ziglang", "cc", "-mcpu=baseline", "-g0"]] if find_spec("ziglang") else []
+    return [["cc"], *zig]
+
+
+def _compile(source: str) -> bytes:
+    failures = []
+    with tempfile.TemporaryDirectory() as folder:
+        code, library = Path(folder, "kernel.c"), Path(folder, "kernel.so")
+        code.write_text(source)
+        for compiler in _compilers():
+            command = [*compiler, *_FLAGS, *_instruction_set()[0], "-I", jax.ffi.include_dir()]
+            try:
+                subprocess.run([*command, code, "-o", library, "-lm"], check=True, capture_output=True, text=True)
+                return library.read_bytes()
+            except subprocess.CalledProcessError as error:
+                failures.append(f"{shlex.join(compiler)}: {error.stderr.strip()[:500]}")
+            except OSError as error:
+                failures.append(f"{compiler[0]}: {error.strerror}")
+    raise ModelError(
+        f"The fused kernel needs a C compiler ({'; '.join(failures)}). "
+        'Install one with: pip install "atomjit[compiler]", or name one in CC.'
+    )
+
+
+@functools.cache
+def register(source: str) -> str:
+    """Return the name under which `<name>_forward` and `<name>_backward` can be called."""
+    machine = (sys.platform, platform.machine(), *platform.libc_ver(), jaxlib.__version__)
+    key = digest(source, *machine, *_FLAGS, *_instruction_set()[0])
+    path = cached_file("kernels", key, lambda: _compile(source))
+    try:
+        library = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise ModelError(f"Cannot load the fused kernel ({error}). Set ATOMJIT_CACHE to another disk.") from error
+    for direction in ("forward", "backward"):
+        jax.ffi.register_ffi_target(f"atomjit_{key}_{direction}", jax.ffi.pycapsule(getattr(library, direction)))
+    return f"atomjit_{key}"
