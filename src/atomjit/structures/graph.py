@@ -1,0 +1,84 @@
+"""A structure with its neighbour list."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import vesin
+from ase import Atoms
+
+from atomjit.structures.lattice import Lattice, periodic_box
+from atomjit.structures.validation import OVERLAP, overlap_error
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    numbers: np.ndarray  # [atoms]
+    positions: np.ndarray  # [atoms, 3] Å
+    cell: np.ndarray  # [3, 3] Å
+    pbc: np.ndarray  # [3]
+    # Every pair within cutoff + skin, both ways, sorted by receiver.
+    # An edge's vector is positions[sender] - positions[receiver] + shift @ cell.
+    senders: np.ndarray  # [edges] int32
+    receivers: np.ndarray  # [edges] int32
+    shifts: np.ndarray  # [edges, 3] int32
+    cutoff: float  # Å
+    skin: float  # Å
+
+    def covers(self, positions: np.ndarray, cell: np.ndarray) -> bool:
+        """Whether the list still holds every pair within the cutoff. NaN gives False."""
+        carried, least_stretch = self.positions, 1.0
+        if not (cell == self.cell).all():
+            if not np.isfinite(cell).all():
+                return False
+            box = periodic_box(self.cell, self.pbc)
+            deformation = np.linalg.solve(box, np.where(self.pbc[:, None], cell, box))
+            carried, least_stretch = self.positions @ deformation, np.linalg.svd(deformation, compute_uv=False)[-1]
+        moves = positions - carried
+        farthest = math.sqrt(np.einsum("ij,ij->i", moves, moves).max())
+        return bool(2 * farthest <= least_stretch * (self.cutoff + self.skin) - self.cutoff)
+
+    def vectors(self, positions: np.ndarray, cell: np.ndarray) -> np.ndarray:
+        return positions[self.senders] - positions[self.receivers] + self.shifts @ cell
+
+
+def estimate_edges(positions: np.ndarray, lattice: Lattice, radius: float) -> int:
+    """About how many edges a search would find, in time linear in the atoms.
+
+    It is close for any even density, and within a fixed factor however the atoms clump.
+    """
+    fractions = positions @ lattice.inverse
+    fractions[:, lattice.pbc] %= 1
+    bins = np.where(lattice.pbc, np.maximum(np.floor(lattice.heights / radius), 1), 1 / radius)
+    sphere_over_bin = 4 / 3 * math.pi * radius**3 * bins.prod() * abs(np.linalg.det(lattice.inverse))
+    even = _pairs_in_bins(fractions * bins) * sphere_over_bin
+    # Atoms in one cube whose diagonal is the radius are all neighbours.
+    clumped = _pairs_in_bins(fractions @ lattice.box * (math.sqrt(3) / radius)) - len(positions)
+    return int(max(even, clumped))
+
+
+def _pairs_in_bins(coordinates: np.ndarray) -> int:
+    # Products that overflow only merge two bins, which is rare and errs on the high side.
+    keys = np.floor(coordinates).astype(np.int64) @ np.array([1, 1 << 21, 1 << 42])
+    return int((np.unique(keys, return_counts=True)[1] ** 2).sum())
+
+
+def find_neighbours(atoms: Atoms, lattice: Lattice, cutoff: float, skin: float) -> Graph:
+    positions, pbc = atoms.positions.copy(), atoms.pbc.copy()
+    box, points = lattice.box, positions
+    if not pbc.all():
+        # Open axes get a box around the atoms, so the search is the same wherever they are.
+        fractions = positions @ lattice.inverse
+        low = np.where(pbc, 0, fractions.min(axis=0) - 1)
+        points = positions - low @ box
+        box = box * np.where(pbc, 1, fractions.max(axis=0) - low + cutoff + skin + 1)[:, None]
+    # One for each search: a NeighborList shared between threads crashes.
+    search = vesin.NeighborList(cutoff=cutoff + skin, full_list=True, sorted=True, n_threads=1)
+    pairs, shifts, distances = search.compute(points, box, True, "PSd", copy=False)
+    if len(distances) and distances[closest := distances.argmin()] < OVERLAP:
+        raise overlap_error(atoms.numbers, *pairs[closest].tolist(), distances[closest])
+    shifts = shifts if lattice.combination is None else shifts @ lattice.combination
+    senders, receivers, shifts = (np.array(array, np.int32) for array in (pairs[:, 1], pairs[:, 0], shifts))
+    return Graph(
+        atoms.numbers.copy(), positions, atoms.cell.array.copy(), pbc, senders, receivers, shifts, cutoff, skin
+    )

@@ -1,0 +1,108 @@
+"""Batches padded to a few sizes, so that a few compilations serve every structure."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from atomjit.structures.graph import Graph
+
+BATCH_ATOMS = 512
+_FEWEST_ATOMS = 8
+_JUST_INSIDE = 0.999  # padding's length over the cutoff: some envelopes blow up beyond it, and all fail at zero
+
+
+class Capacity(NamedTuple):
+    """Array lengths. In a padded batch the last atom, edge and structure are always dummies."""
+
+    atoms: int
+    edges: int
+    structures: int
+
+
+class Topology(NamedTuple):
+    """What stays the same from step to step. All int32."""
+
+    z: Any  # [atoms]
+    batch: Any  # [atoms]
+    ptr: Any  # [structures + 1]
+    senders: Any  # [edges]
+    receivers: Any  # [edges]
+    shifts: Any  # [edges, 3]
+    rows: Any  # [atoms + 1], less the dummy; see kernels.spec.Edges
+    by_sender: Any = None
+    sender_rows: Any = None
+
+
+def round_up(count: int, bits: int) -> int:
+    """The next number with this many significant bits: 1 gives powers of two, 3 gives four sizes to each doubling."""
+    step = 1 << max(count.bit_length() - bits, 0)
+    return -(-count // step) * step
+
+
+def choose_capacity(atoms: int, edges: int, structures: int, cheap_edges: bool) -> Capacity:
+    """Small structures and batches come in many sizes, so their steps are coarse. A large one gets a close fit."""
+    bits = 4 if atoms > 2 * BATCH_ATOMS else 3 if atoms > 64 and structures == 1 else 1
+    slots = round_up(max(atoms, _FEWEST_ATOMS), bits)
+    if cheap_edges and slots <= 2 * BATCH_ATOMS:
+        edge_slots = slots * round_up(max(edges // slots + 1, 128 if slots < 64 else 64), 1)
+    else:
+        edge_slots = round_up(max(edges + edges // 32 + 1, 128), 4 if bits == 4 else 2 if edges > 1024 else 1)
+    structure_slots = slots if slots <= BATCH_ATOMS else round_up(structures, 1)
+    return Capacity(slots + 1, edge_slots, structure_slots + 1)
+
+
+def _filled(parts: Sequence[np.ndarray], length: int, filler: int) -> np.ndarray:
+    array = np.full((length, *parts[0].shape[1:]), filler, np.int32)
+    np.concatenate(parts, out=array[: sum(map(len, parts))], casting="unsafe")
+    return array
+
+
+def build_topology(graphs: Sequence[Graph], capacity: Capacity, sender_order: bool = False) -> Topology:
+    """Padding atoms make up the last structure, and padding edges join the last atom to itself."""
+    sizes = [len(graph.numbers) for graph in graphs]
+    starts = np.cumsum([0, *sizes])
+    dummy, placed = capacity.atoms - 1, list(zip(graphs, starts.tolist(), strict=False))
+    ptr = _filled([starts], capacity.structures + 1, starts[-1])
+    ptr[-1] = capacity.atoms
+    senders = _filled([graph.senders + start for graph, start in placed], capacity.edges, dummy)
+    receivers = _filled([graph.receivers + start for graph, start in placed], capacity.edges, dummy)
+    row_starts = np.arange(capacity.atoms + (capacity.atoms == starts[-1]), dtype=np.int32)
+    topology = Topology(
+        z=_filled([graph.numbers for graph in graphs], capacity.atoms, graphs[0].numbers[0]),
+        batch=np.repeat(np.arange(capacity.structures, dtype=np.int32), np.diff(ptr)),
+        ptr=ptr,
+        senders=senders,
+        receivers=receivers,
+        shifts=_filled([graph.shifts for graph in graphs], capacity.edges, 0),
+        rows=np.searchsorted(receivers, row_starts).astype(np.int32),
+    )
+    if not sender_order:
+        return topology
+    order = np.argsort(senders, kind="stable").astype(np.int32)
+    return topology._replace(by_sender=order, sender_rows=np.searchsorted(senders[order], row_starts).astype(np.int32))
+
+
+def is_padded(topology: Topology) -> bool:
+    return len(topology.rows) == len(topology.z)
+
+
+def edge_vectors(topology: Topology, positions: Any, cells: Any) -> Any:
+    """[edges, 3] Å, in NumPy or JAX."""
+    cell = cells[:1] if len(cells) <= 2 else cells[topology.batch[topology.receivers]]
+    offsets = sum(topology.shifts[:, axis, None] * cell[:, axis] for axis in range(3))
+    return positions[topology.senders] - positions[topology.receivers] + offsets
+
+
+def network_inputs(xp: Any, topology: Topology, vectors: Any, cutoff: float) -> tuple[dict[str, Any], Any]:
+    """A program's inputs, and which edges are real. Edges in the skin become padding, which real atoms never see."""
+    senders, receivers = topology.senders, topology.receivers
+    real = xp.ones(len(senders), bool)
+    if is_padded(topology):
+        dummy = len(topology.z) - 1
+        real = ((vectors**2).sum(axis=1) < cutoff**2) & (receivers != dummy)
+        senders, receivers = xp.where(real, senders, dummy), xp.where(real, receivers, dummy)
+        direction = np.array([2, 3, 6]) / 7  # along no axis, where angles would be singular
+        vectors = xp.where(real[:, None], vectors, (_JUST_INSIDE * cutoff * direction).astype(vectors.dtype))
+    inputs = {"z": topology.z, "batch": topology.batch, "ptr": topology.ptr, "edge_vec": vectors}
+    return {**inputs, "edge_index": xp.stack([senders, receivers])}, real

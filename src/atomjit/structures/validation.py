@@ -1,0 +1,90 @@
+"""Checks on a structure, made once, before any neighbour search: a bad one can hang it or give a wrong list."""
+
+import warnings
+from collections.abc import Sequence
+from itertools import groupby
+from numbers import Real
+
+import numpy as np
+from ase import Atoms
+from ase.data import chemical_symbols
+
+from atomjit.support.errors import StructureError
+
+OVERLAP = 0.1  # Å; closer atoms are refused
+FARTHEST = 1e7  # Å; float64 resolves 2e-9 Å there
+
+_CHARGE_KEYS = ("charge", "total_charge", "net_charge", "tot_charge")
+_SPIN_KEYS = ("spin", "total_spin", "tot_magnetization")
+_MULTIPLICITY_KEYS = ("multiplicity", "spin_multiplicity", "mult")
+
+
+def symbol(number: int) -> str:
+    return chemical_symbols[number] if 0 <= number < len(chemical_symbols) else f"Z={number}"
+
+
+def describe_elements(numbers: Sequence[int]) -> str:
+    """As in "H to Bi and Ac to Pu"."""
+    parts = []
+    for _, group in groupby(enumerate(sorted(numbers)), key=lambda item: item[1] - item[0]):
+        run = [symbol(number) for _, number in group]
+        parts += run if len(run) < 4 else [f"{run[0]} to {run[-1]}"]
+    return " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
+
+
+def check_atoms(atoms: Atoms, known: Sequence[int], model_name: str) -> None:
+    if not isinstance(atoms, Atoms):
+        raise TypeError(f"Expected an ase.Atoms, not {type(atoms).__name__}.")
+    if not len(atoms):
+        raise StructureError("The structure has no atoms. Give it at least one.")
+    if unknown := set(atoms.numbers.tolist()).difference(known):
+        firsts = sorted(int(np.argmax(atoms.numbers == number)) for number in unknown)
+        listed = ", ".join(f"{symbol(atoms.numbers[k])} (atom {k})" for k in firsts[:8])
+        raise StructureError(
+            f"{model_name} was not trained on {listed}. Its elements are {describe_elements(known)}; "
+            "see 'atomjit models'."
+        )
+    if not (usable := np.abs(atoms.positions) <= FARTHEST).all():
+        k = int(np.argmin(usable.all(axis=1)))
+        raise StructureError(
+            f"The position of atom {k} ({symbol(atoms.numbers[k])}) is {atoms.positions[k].tolist()}. "
+            f"Positions must be finite, in Å, and within {FARTHEST:g} Å of the origin."
+        )
+    if not (np.abs(atoms.cell.array) <= FARTHEST).all():
+        raise StructureError(
+            f"The cell is {atoms.cell.array.tolist()}. Its vectors must be finite, in Å, and under {FARTHEST:g} Å."
+        )
+
+
+def overlap_error(numbers: np.ndarray, first: int, second: int, distance: float) -> StructureError:
+    first, second = sorted((first, second))
+    return StructureError(
+        f"Atoms {first} ({symbol(numbers[first])}) and {second} ({symbol(numbers[second])}) overlap: they are "
+        f"{distance:.3g} Å apart, periodic images included, and the least allowed is {OVERLAP} Å. Remove a duplicate, "
+        "or check the units."
+    )
+
+
+def warn_if_charged(atoms: Atoms, model_name: str) -> bool:
+    """Warn if the structure states a charge or a spin, which no model here reads. Return whether it did."""
+    stated = [key for key in _CHARGE_KEYS if _differs(atoms.info.get(key), (0,))]
+    # Some codes mean the multiplicity by "spin", so 1 may well be a singlet; but it may not.
+    stated += [key for key in _SPIN_KEYS if _differs(atoms.info.get(key), (0,))]
+    stated += [key for key in _MULTIPLICITY_KEYS if _differs(atoms.info.get(key), (0, 1))]
+    if "initial_charges" in atoms.arrays and abs(atoms.arrays["initial_charges"].sum()) > 0.01:
+        stated.append("initial_charges")
+    if "initial_magmoms" in atoms.arrays and atoms.arrays["initial_magmoms"].any():
+        stated.append("initial_magmoms")
+    if stated:
+        warnings.warn(
+            f"{model_name} ignores charge and spin, which this structure states ({', '.join(stated)}). The results are "
+            "for the neutral structure, in the spin state of the training data.",
+            stacklevel=3,
+        )
+    return bool(stated)
+
+
+def _differs(value: object, neutral: tuple[int, ...]) -> bool:
+    if isinstance(value, Real):
+        return value not in neutral
+    return value is not None and str(value).strip() not in ("", *map(str, neutral))
