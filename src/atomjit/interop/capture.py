@@ -1,0 +1,114 @@
+"""Trace a module at several sizes, and return one graph or say what is in the way."""
+
+import dis
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from atomjit.interop import faults
+from atomjit.interop.calling import Model
+from atomjit.interop.generalise import MismatchError, fit, generalise
+from atomjit.interop.lowering.registry import dtype_name
+from atomjit.interop.trace import TracedCalls, Tracer
+from atomjit.program import build
+from atomjit.program.graph import Counts, Node, ordered, resolve, rewrite
+
+# Primes, so that no count is mistaken for another, or for a width of the model's.
+_SMALL = (Counts(11, 37, 2), Counts(13, 59, 5), Counts(19, 43, 3), Counts(29, 71, 7), Counts(17, 101, 3))
+# One more trace, as large as is cheap, shows code that takes another branch for large structures.
+_LARGE = (Counts(100003, 200003, 31), Counts(10007, 20011, 31), Counts(1031, 2053, 31), Counts(131, 263, 31))
+_NUMBERS_IN_LARGE_TRACE = 1e8
+
+
+@dataclass(frozen=True)
+class Capturer:
+    model: Model
+    parameters: Sequence[tuple[str, torch.Tensor]]
+    numbers: Sequence[int]
+    cutoff: float
+
+    def graph(self, batched: bool) -> Node:
+        """With `batched` false, the module only ever sees one structure."""
+        counts = tuple(count if batched else count._replace(structures=1) for count in _SMALL)
+        traces = [self._checked_trace(count, first=count is counts[0]) for count in counts]
+        nodes = ordered(_merged(traces, counts))
+        large = next((count for count in _LARGE if _numbers_held(nodes, count) < _NUMBERS_IN_LARGE_TRACE), _LARGE[-1])
+        large = large if batched else large._replace(structures=1)
+        output = _merged([*traces, self._checked_trace(large, first=False)], (*counts, large))
+        frozen = {name: tensor for name, tensor in self.parameters if any(name in t.frozen for t, _ in traces)}
+
+        def freeze(node: Node) -> Node:
+            is_frozen = node.op == "weight" and node.attrs["name"] in frozen
+            return build.constant(frozen[node.attrs["name"]].detach().double().cpu().numpy()) if is_frozen else node
+
+        return rewrite(output, freeze)
+
+    def _inputs(self, counts: Counts) -> Mapping[str, torch.Tensor]:
+        """A random graph that, like every padded batch, uses its last atom and its last structure."""
+        random = np.random.default_rng(counts)
+        cuts = np.sort(random.choice(np.arange(1, counts.atoms), counts.structures - 1, replace=False))
+        ptr = np.array([0, *cuts, counts.atoms])
+        batch = np.repeat(np.arange(counts.structures), np.diff(ptr))
+        receivers = np.sort(random.integers(counts.atoms, size=counts.edges))
+        senders = random.integers(ptr[batch[receivers]], ptr[batch[receivers] + 1])
+        senders[-1] = receivers[-1] = counts.atoms - 1
+        vectors = random.normal(size=(counts.edges, 3))
+        vectors *= self.cutoff * random.uniform(0.3, 0.99, (counts.edges, 1)) / np.linalg.norm(vectors, axis=1)[:, None]
+        z, edge_index = random.choice(self.numbers, counts.atoms), np.stack([senders, receivers])
+        arrays = {"z": z, "edge_index": edge_index, "edge_vec": vectors, "batch": batch, "ptr": ptr}
+        return {name: torch.tensor(array, requires_grad=name == "edge_vec") for name, array in arrays.items()}
+
+    def _trace(self, counts: Counts, tracer: Tracer) -> Node:
+        inputs = self._inputs(counts)
+        named = [("input", *item) for item in inputs.items()] + [("weight", *item) for item in self.parameters]
+        for op, name, tensor in named:
+            node = Node(op, (), tuple(tensor.shape), dtype_name(tensor.dtype), {"name": name})
+            tracer.aliases.bind(tracer.widen(tensor), node)
+        with TracedCalls(tracer), tracer:
+            energies = self.model(inputs)
+        return tracer.operand(energies)
+
+    def _checked_trace(self, counts: Counts, first: bool) -> tuple[Tracer, Node]:
+        tracer = Tracer()
+        output = self._trace(counts, tracer)
+        found = tracer.faults + [node.attrs["fault"] for node in ordered(output) if node.op == "missing"]
+        if first:
+            branches = (place for k, place in enumerate(tracer.tests) if not self._is_assertion(counts, k, place))
+            found += map(faults.value_read, branches)
+        if found:
+            raise faults.refusal(found)
+        return tracer, output
+
+    def _is_assertion(self, counts: Counts, test: int, place: faults.Place) -> bool:
+        """Whether the other answer only leads to a `raise` in the same function. Such a check is dropped."""
+        try:
+            self._trace(counts, Tracer(overturn=test))
+        except Exception as error:
+            traceback = error.__traceback__
+            while traceback and traceback.tb_next:
+                traceback = traceback.tb_next
+            if traceback and place and (code := traceback.tb_frame.f_code) is place[0][0]:
+                return dis.opname[code.co_code[traceback.tb_lasti]] == "RAISE_VARARGS"
+        return False
+
+
+def _numbers_held(nodes: Sequence[Node], counts: Counts) -> int:
+    computed = (node for node in nodes if node.op not in ("reshape", "transpose", "slice", "broadcast"))
+    return sum(math.prod(resolve(dim, counts) for dim in node.shape) for node in computed)
+
+
+def _merged(traces: Sequence[tuple[Tracer, Node]], counts: tuple[Counts, ...]) -> Node:
+    tracers = [tracer for tracer, _ in traces]
+    if new := [place for tracer in tracers for place in tracer.tests if place not in tracers[0].tests]:
+        raise faults.refusal([faults.value_read(new[0])])
+    for reads in zip(*(tracer.sizes for tracer in tracers), strict=False):
+        if fit(tuple(value for value, _ in reads), counts, True) is None:
+            raise faults.refusal([faults.value_read(reads[0][1])])
+    try:
+        return generalise([output for _, output in traces], counts)
+    except MismatchError as error:
+        place = next((tracers[0].places[node] for node in error.nodes if tracers[0].places.get(node)), ())
+        raise faults.refusal([faults.size_dependent(place)]) from None

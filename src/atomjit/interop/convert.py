@@ -1,0 +1,60 @@
+"""PyTorch module in, proven potential out."""
+
+import math
+from collections.abc import Callable, Iterable
+from numbers import Integral, Real
+from typing import Any
+
+from ase.data import atomic_numbers
+
+from atomjit.potential.potential import Potential, build_potential
+from atomjit.potential.settings import Settings
+from atomjit.program.program import Program
+from atomjit.support.errors import ConversionError
+from atomjit.support.extras import require
+
+
+def convert(
+    module: Any,
+    *,
+    cutoff: float,
+    elements: Iterable[str | int],
+    forward: Callable | None = None,
+    dtype: Any = "float32",
+    kernel: str = "auto",
+    device: Any = None,
+) -> Potential:
+    """Convert a PyTorch potential, and check the result against it. The module is left as it was.
+
+    The module is called with a `torch_geometric.data.Data` that has `z`, `edge_index` (senders, receivers), `edge_vec`
+    (sender minus receiver, Å), `batch`, `ptr` and `num_graphs`, and returns energies in eV, for each atom or for each
+    structure. `forward(module, data)` adapts any other signature. `cutoff` is in Å; `elements` are the symbols or
+    atomic numbers that the module was trained on.
+    """
+    Settings.parse(dtype, kernel, device)  # so that a misspelt option does not wait for the capture
+    program = capture(module, cutoff=cutoff, elements=elements, forward=forward)
+    return build_potential(program, dtype=dtype, kernel=kernel, device=device)
+
+
+def capture(
+    module: Any,
+    *,
+    cutoff: float,
+    elements: Iterable[str | int],
+    forward: Callable | None = None,
+    name: str | None = None,
+) -> Program:
+    require("torch", "Converting a model", "torch", "torch_geometric")
+    from atomjit.interop.pipeline import build_program  # imports torch
+
+    if isinstance(cutoff, bool) or not isinstance(cutoff, Real | Integral) or not 0.5 <= float(cutoff) < math.inf:
+        raise ConversionError(f"cutoff must be the model's radius in Å, at least 0.5, not {cutoff!r}.")
+    return build_program(module, forward, float(cutoff), _atomic_numbers(elements), name or type(module).__name__)
+
+
+def _atomic_numbers(elements: Iterable[Any]) -> tuple[int, ...]:
+    listed = [] if isinstance(elements, str) else list(elements.tolist() if hasattr(elements, "tolist") else elements)
+    numbers = [atomic_numbers.get(element) if isinstance(element, str) else element for element in listed]
+    if not numbers or not all(isinstance(n, Integral) and 0 < int(n) < len(atomic_numbers) for n in numbers):
+        raise ConversionError(f'elements must list symbols or atomic numbers, such as ["H", "O"], not {elements!r}.')
+    return tuple(sorted({int(n) for n in numbers if n}))

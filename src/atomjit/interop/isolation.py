@@ -1,0 +1,111 @@
+"""Running a private copy of the user's module in float64 on the CPU, whatever dtype and device it names."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
+from torch.utils.weak import WeakIdKeyDictionary
+
+from atomjit.support.errors import ConversionError
+
+_CPU = torch.device("cpu")
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to(_CPU, torch.float64 if tensor.is_floating_point() else tensor.dtype, copy=True)
+
+
+class _CopyTensors(TorchFunctionMode):
+    """Reaches the tensors in lists, dicts and plain attributes too, which `Module.to` leaves behind."""
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if func is torch.Tensor.__deepcopy__:
+            return _widened(args[0]).requires_grad_(args[0].requires_grad and args[0].is_leaf)
+        return func(*args, **(kwargs or {}))
+
+
+def private_copy(module: torch.nn.Module) -> torch.nn.Module:
+    tensors = [*module.named_parameters(), *module.named_buffers()]
+    if empty := [name for name, tensor in tensors if tensor.is_meta]:
+        raise ConversionError(f'{empty[0]} is on the "meta" device and has no values. Load the weights first.')
+    try:
+        with _CopyTensors():
+            private = copy.deepcopy(module)
+    except TypeError as error:
+        raise ConversionError(
+            f"Conversion works on a copy, and the module cannot be copied: {error}. Remove that attribute first."
+        ) from error
+    return private.to(_CPU, torch.float64).eval()
+
+
+def _on_cpu(value: Any) -> Any:
+    named = isinstance(value, str) and value.partition(":")[0] in ("cuda", "mps", "xpu")
+    return _CPU if named or (isinstance(value, torch.device) and value.type != "meta") else value
+
+
+class OnCpu(TorchFunctionMode):
+    """Rewrites devices where Python names them: torch would try to start CUDA before any operator is dispatched."""
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if func is torch.Tensor.cuda:
+            return args[0]
+        if kwargs.get("device") is not None:
+            kwargs["device"] = _CPU if isinstance(kwargs["device"], int) else _on_cpu(kwargs["device"])
+        if func is torch.Tensor.to:
+            args = (args[0], *(_CPU if type(value) is int else _on_cpu(value) for value in args[1:]))
+        if func is torch.autograd.grad:
+            kwargs["retain_graph"] = True  # the probes differentiate the energy again
+        result = func(*args, **kwargs)
+        if func in (torch.tensor, torch.as_tensor) and args and result.dtype == torch.float32:
+            return func(args[0], **{**kwargs, "dtype": torch.float64})
+        return result
+
+
+class InFloat64(TorchDispatchMode):
+    """Makes every floating-point operator compute in float64, a hard-coded `.float()` included."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._stand_ins: WeakIdKeyDictionary = WeakIdKeyDictionary()
+
+    def widen(self, value: Any) -> Any:
+        if isinstance(value, torch.dtype):
+            return torch.float64 if value.is_floating_point else value
+        if isinstance(value, torch.device):
+            return _on_cpu(value)
+        if isinstance(value, torch.Tensor) and (_is_narrow(value) or value.device != _CPU):
+            if value not in self._stand_ins:
+                self._stand_ins[value] = _widened(value)
+            return self._stand_ins[value]
+        return value
+
+    def run(self, func: Any, args: tuple, kwargs: dict) -> Any:
+        result = func(*args, **kwargs)
+        if not _is_narrow(result):
+            return result
+        # The default dtype came in: through a constructor, or through arithmetic on integers.
+        if any(argument.name == "dtype" and argument.kwarg_only for argument in func._schema.arguments):
+            return func(*args, **{**kwargs, "dtype": torch.float64})
+        integers = (isinstance(a, torch.Tensor) and not (k == 0 and "where" in func.name()) for k, a in enumerate(args))
+        return func(*(a.double() if cast else a for a, cast in zip(args, integers, strict=True)), **kwargs).double()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        return self.run(func, *tree_map(self.widen, (args, kwargs or {})))
+
+
+def _is_narrow(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.dtype != torch.float64
+
+
+@contextmanager
+def plain_execution() -> Iterator[None]:
+    """Gradients on, TorchScript unoptimised so that each run is the same, and the user's random state kept."""
+    with torch.inference_mode(False), torch.enable_grad(), torch.jit.optimized_execution(False):
+        with torch.random.fork_rng(devices=[]):
+            yield

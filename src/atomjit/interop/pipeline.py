@@ -1,0 +1,57 @@
+"""The steps from a module to a Program."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from atomjit.interop.calling import Model
+from atomjit.interop.capture import Capturer
+from atomjit.interop.isolation import plain_execution, private_copy
+from atomjit.interop.probes import energies_agree, run_probes
+from atomjit.interop.product import replace_products
+from atomjit.interop.rewrites import rewrite
+from atomjit.program.graph import ordered
+from atomjit.program.program import Program
+from atomjit.support.errors import ConversionError
+
+
+def build_program(
+    module: torch.nn.Module, forward: Callable | None, cutoff: float, numbers: tuple[int, ...], name: str
+) -> Program:
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"convert takes a torch.nn.Module, not {type(module).__name__}; load takes names and files.")
+    with plain_execution():
+        model = Model(private_copy(module), forward)
+        try:
+            probes = run_probes(model, numbers, cutoff)
+        except ConversionError:
+            raise
+        except Exception as error:
+            raise ConversionError(
+                f"The module failed in PyTorch, before any conversion: {type(error).__name__}: {error}\nIt is called "
+                "with a Data that has z, edge_index, edge_vec, batch, ptr and num_graphs. Adapt any other signature "
+                "with forward=, and check elements=."
+            ) from error
+        notes = rewrite(model.module)
+        replace_products(model.module)
+        own = {key: p for key, p in model.module.named_parameters() if p.is_floating_point() and p.numel()}
+        # A function that the module holds may still refer to the original's parameters.
+        originals = [(key, p) for key, p in module.named_parameters() if key in own and p.shape == own[key].shape]
+        capturer = Capturer(model, [*own.items(), *originals], numbers, cutoff)
+        try:
+            output, batched = capturer.graph(batched=True), True
+        except Exception:
+            # It may be written for one structure at a time. Any other fault shows again here.
+            batched = False
+        if not batched:
+            output = capturer.graph(batched=False)
+    used = {node.attrs["name"] for node in ordered(output) if node.op == "weight"}
+    weights = {key: parameter.detach().numpy().copy() for key, parameter in own.items() if key in used}
+    program = Program(name, cutoff, numbers, output, weights, batched, probes, "PyTorch", tuple(notes))
+    if not energies_agree(program, padded=False):
+        raise ConversionError(
+            f"The converted {name} gives other energies than PyTorch does on the probe structures, so it was refused. "
+            "Look for state that changes between calls, or for tensor values read outside PyTorch."
+        )
+    return replace(program, paddable=batched and energies_agree(program, padded=True))

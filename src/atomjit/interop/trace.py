@@ -1,0 +1,236 @@
+"""Record what a module does to real tensors of one size."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch.utils._pytree import tree_leaves, tree_map
+
+from atomjit.interop import faults
+from atomjit.interop.aliasing import Aliases
+from atomjit.interop.faults import Fault, Place, current_place
+from atomjit.interop.isolation import InFloat64, OnCpu
+from atomjit.interop.lowering import LOWERINGS
+from atomjit.interop.lowering.indexing import has_known_length, is_mask
+from atomjit.interop.lowering.registry import Out, UnsupportedError, dtype_name
+from atomjit.interop.product import ChannelProduct
+from atomjit.program import build
+from atomjit.program.graph import FLOAT, Node, ordered
+
+aten = torch.ops.aten
+_INDEX_INPUTS = {"batch", "ptr", "edge_index"}
+_SIZE_OPERATORS = {"input", "scalar", "reshape", "slice", "transpose", "broadcast", "cast", "reduce", "add", "subtract"}
+
+
+class Tracer(InFloat64):
+    """Builds nodes as operators run. `overturn` names a truth test whose answer is to be reversed."""
+
+    def __init__(self, overturn: int | None = None) -> None:
+        super().__init__()
+        self.aliases = Aliases()
+        self.places: dict[Node, Place] = {}
+        self.faults: list[Fault] = []
+        self.tests: list[Place] = []  # where Python took the truth of a tensor
+        self.sizes: list[tuple[int, Place]] = []  # integers that Python took from the index arrays, like batch.max()
+        self.frozen: set[str] = set()  # weights whose values Python read
+        self._overturn = overturn
+        self._depth = 0
+        self._recording = True
+
+    def node(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        if value not in self.aliases:
+            self.aliases.bind(value, node := build.constant(value.detach().numpy().copy()))
+            self.places[node] = current_place()
+        return self.aliases.read(value)
+
+    def operand(self, value: Any) -> Any:
+        node = self.node(value)
+        # Autograd has lost sight of a value that the geometry went into, as after torch.no_grad().
+        tracking = not self._depth and torch.is_grad_enabled()
+        if tracking and isinstance(node, Node) and node.dtype == FLOAT and "edge_vec" in node.sources:
+            return node if value.requires_grad else build.stop_gradient(node)
+        return node
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        before, self._recording = self._recording, False
+        try:
+            yield
+        finally:
+            self._recording = before
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        args, kwargs = tree_map(self.widen, (args, kwargs or {}))
+        if not self._recording:
+            return self.run(func, args, kwargs)
+        if func._schema.is_mutable:
+            return self._mutate(func, args, kwargs)
+        if not _lowering(func) and func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
+            return self._inside(func.decompose, args, kwargs)
+        return self._record(func, args, kwargs)
+
+    def _inside(self, function: Callable, args: tuple, kwargs: dict) -> Any:
+        self._depth += 1
+        try:
+            with self:
+                return function(*args, **kwargs)
+        finally:
+            self._depth -= 1
+
+    def _record(self, func: Any, args: tuple, kwargs: dict) -> Any:
+        result = self.run(func, args, kwargs)
+        tensors = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+        if not tensors:
+            return self.read_out(result, *tree_leaves(args)) if isinstance(result, bool | int | float) else result
+        place = current_place()
+        for tensor, node in zip(tensors, self._lower(func, args, kwargs, tensors, place), strict=True):
+            if not tensor.numel():
+                self.aliases.bind(tensor, build.full(tensor.shape, 0, dtype_name(tensor.dtype)))
+            elif func.is_view and node.op != "missing" and func is not aten.lift_fresh.default:
+                self.aliases.bind_view(tensor, node, args[0])
+            else:
+                self.aliases.bind(tensor, node)
+            self.places.setdefault(node, place)
+        return result
+
+    def _lower(self, func: Any, args: tuple, kwargs: dict, tensors: list[torch.Tensor], place: Place) -> list[Node]:
+        outs = [Out(tuple(tensor.shape), dtype_name(tensor.dtype)) for tensor in tensors]
+        arguments, options = tree_map(self.node if func.is_view else self.operand, (args, kwargs))
+        inputs = tuple(leaf for leaf in tree_leaves((arguments, options)) if isinstance(leaf, Node))
+        name, lowering = str(func), _lowering(func)
+        if func is aten.detach.default and not args[0].requires_grad:
+            return [arguments[0]]  # torch's constructors detach their own results
+        if _has_data_dependent_shape(func, outs[0], arguments, options):
+            self.faults.append(faults.data_dependent_shape(name, place))
+            return [Node("refused", inputs, *out) for out in outs]
+        if not any(tensor.numel() for tensor in tensors):
+            return [build.full(out.shape, 0, out.dtype) for out in outs]
+        random = torch.Tag.nondeterministic_seeded in func.tags
+        try:
+            if any(tensor.is_complex() for tensor in tensors):
+                raise UnsupportedError("on complex numbers")
+            if lowering:
+                several = len(func._schema.returns) > 1 or isinstance(func._schema.returns[0].type, torch.ListType)
+                return tree_leaves(lowering(outs if several else outs[0], *arguments, **options))
+            if not (random or func.is_view or any(node.sources for node in inputs)):
+                return [build.constant(tensor.detach().numpy().copy()) for tensor in tensors]
+            if func in decomposition_table and not (random or func.is_view):
+                parts = self._inside(decomposition_table[func], args, kwargs)
+                if parts is not NotImplemented:
+                    nodes = [self.node(part) for part in tree_leaves(parts) if part is not None]
+                    if not any(node.op == "missing" and self.places.get(node) == place for node in _new(nodes, inputs)):
+                        return nodes
+        except UnsupportedError as error:
+            name += f" {error}"
+        return [Node("missing", inputs, *out, {"fault": faults.missing_operator(name, place)}) for out in outs]
+
+    def _mutate(self, func: Any, args: tuple, kwargs: dict) -> Any:
+        """Run an in-place or out= operator as its functional twin and a copy."""
+        target = kwargs.get("out", args[0] if args else None)
+        options = {name: value for name, value in kwargs.items() if name != "out"}
+        twin = _functional_twin(func)
+        if twin is None or not isinstance(target, torch.Tensor):
+            self.faults.append(faults.missing_operator(str(func), current_place()))
+            return func(*args, **kwargs)
+        self.node(target)
+        value = self.__torch_dispatch__(twin, (), args, options)
+        if torch.Tag.inplace_view in func.tags:
+            self.aliases.bind_view(target, self.node(value), value)
+            return func(*args, **kwargs)
+        node = build.cast(self.node(value), dtype_name(target.dtype))
+        if target.shape != value.shape:
+            self.aliases.bind(target.resize_(value.shape), node)
+        elif target.numel():
+            try:
+                self.aliases.write(target, node)
+            except UnsupportedError as error:
+                self.faults.append(faults.missing_operator(f"{func} {error}", current_place()))
+        return target.copy_(value)
+
+    def read_out(self, value: Any, *tensors: Any) -> Any:
+        """Account for a Python value that was taken from these tensors."""
+        nodes = ordered(*(self.node(tensor) for tensor in tensors if isinstance(tensor, torch.Tensor)))
+        sources = {source for node in nodes for source in node.sources}
+        if sources <= {"weights"}:
+            self.frozen.update(node.attrs["name"] for node in nodes if node.op == "weight")
+        elif isinstance(value, bool):
+            self.tests.append(current_place())
+            return not value if self._overturn == len(self.tests) - 1 else value
+        elif isinstance(value, int) and sources <= _INDEX_INPUTS and all(map(_keeps_sizes, nodes)):
+            self.sizes.append((value, current_place()))
+        else:
+            self.faults.append(faults.value_read(current_place()))
+        return value
+
+
+class TracedCalls(OnCpu):
+    """The calls that never reach the dispatcher, or that must be seen whole."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self.tracer = tracer
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        tracer, kwargs = self.tracer, kwargs or {}
+        if func is ChannelProduct.forward:
+            with tracer.paused():
+                result = func(*args)
+                inputs = tuple(tracer.operand(tracer.widen(tensor)) for tensor in args[1:])
+            tracer.aliases.bind(result, Node("product", inputs, tuple(result.shape), FLOAT, {"paths": args[0].paths}))
+            return result
+        if func in (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__):
+            with tracer.paused():
+                tracer.read_out(None, tracer.widen(args[0]))
+                return func(*args, **kwargs)
+        if func is torch.Tensor.__bool__ and args[0].dtype != torch.bool:
+            return bool(args[0] != 0)
+        if func is torch.nn.functional.one_hot and (classes := kwargs.get("num_classes", (*args, -1, -1)[1])) > 0:
+            return (args[0][..., None] == torch.arange(classes)).long()  # torch's own reads the values to check them
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+def _lowering(func: Any) -> Callable | None:
+    if func.namespace != "aten":
+        return None
+    return LOWERINGS.get(f"{func._opname}.{func._overloadname}") or LOWERINGS.get(func._opname)
+
+
+@functools.cache
+def _functional_twin(func: Any) -> Any:
+    def signature(op: Any) -> list:
+        return [str(argument.type) for argument in op._schema.arguments if not argument.is_out]
+
+    name = func._opname.replace("__i", "__", 1) if func._opname.startswith("__") else func._opname.removesuffix("_")
+    packet = getattr(aten, name, None) if func.namespace == "aten" else None
+    overloads = (getattr(packet, overload) for overload in packet.overloads()) if packet else ()
+    return next((op for op in overloads if not op._schema.is_mutable and signature(op) == signature(func)), None)
+
+
+def _has_data_dependent_shape(func: Any, out: Out, arguments: tuple, options: dict) -> bool:
+    if torch.Tag.dynamic_output_shape not in func.tags:
+        return False
+    if func is aten.index.Tensor:
+        return any(is_mask(index) and index.sources for index in arguments[1])
+    if func is aten.bincount.default and has_known_length(out, *arguments, **options):
+        return False
+    return any(isinstance(leaf, Node) and leaf.sources for leaf in tree_leaves(arguments))
+
+
+def _keeps_sizes(node: Node) -> bool:
+    return node.op in _SIZE_OPERATORS and node.attrs.get("kind", "max") == "max"
+
+
+def _new(nodes: list[Node], known: tuple[Node, ...]) -> set[Node]:
+    """The nodes between these and the known ones."""
+    found: set[Node] = set()
+    pending = list(nodes)
+    while pending:
+        if (node := pending.pop()) not in found and node not in known:
+            found.add(node)
+            pending += node.inputs
+    return found

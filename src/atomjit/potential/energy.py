@@ -1,0 +1,98 @@
+"""The energy of one structure as a pure JAX function of weights and positions, for use under any transformation."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from atomjit.kernels.spec import Array
+from atomjit.program.evaluate import JAX, evaluate
+from atomjit.program.graph import ATOMS, Counts, Node
+from atomjit.program.program import Program
+from atomjit.structures.graph import Graph
+from atomjit.structures.lattice import periodic_box
+from atomjit.structures.padding import Capacity, Topology, build_topology, network_inputs, round_up
+from atomjit.structures.validation import OVERLAP
+from atomjit.support.errors import ModelError, StructureError
+
+SKIN = 1.0  # Å
+
+
+def _static() -> Any:
+    return field(metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class EnergyFunction:
+    """energy(params, positions, cell=None) in eV. It is NaN once an atom has moved too far for the neighbour list."""
+
+    topology: Topology
+    positions: Array  # [atoms, 3] Å, where the list was made
+    cell: Array  # [3, 3] Å
+    strain_of: Array  # [3, 3]; strain_of @ (a change of cell) is the strain along the periodic axes
+    vectors: Array  # [edges, 3] Å, formed in float64; moves are added to these, so that float32 loses little
+    inside: Array  # [edges that start inside the cutoff] int32, for a model that cannot be padded; else None
+    output: Node = _static()
+    cutoff: float = _static()
+    dtype: str = _static()
+
+    def __call__(self, params: Mapping[str, Array], positions: Array, cell: Array | None = None) -> Array:
+        _require_precision(self.dtype)
+        positions = jnp.asarray(positions, self.dtype)
+        if positions.shape != self.positions.shape:
+            raise StructureError(
+                f"This energy function is for positions of shape {self.positions.shape}, not {positions.shape}. "
+                "Make one for each structure with potential.energy_fn(atoms)."
+            )
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            change = jnp.zeros((3, 3), self.dtype) if cell is None else jnp.asarray(cell, self.dtype) - self.cell
+            energy, valid = _energy(self, dict(params), positions - self.positions, change)
+            # A product, so that gradients turn NaN as well.
+            return energy * jnp.where(valid, 1, jnp.nan)
+
+
+@jax.jit
+def _energy(self: EnergyFunction, params: dict[str, Array], moves: Array, change: Array) -> tuple[Array, Array]:
+    topology, atoms = self.topology, len(moves)
+    padded = jnp.pad(moves, ((0, 1), (0, 0)))
+    vectors = self.vectors + padded[topology.senders] - padded[topology.receivers]
+    vectors += JAX.matmul(topology.shifts.astype(self.dtype), change)
+
+    strain = JAX.matmul(self.strain_of, change)
+    unstrained = moves - JAX.matmul(self.positions, strain)
+    farthest = jnp.sqrt(((unstrained - unstrained.mean(axis=0)) ** 2).sum(axis=1).max())
+    valid = 2 * farthest + jnp.sqrt((strain**2).sum()) * (self.cutoff + SKIN) <= SKIN
+    squares = (vectors**2).sum(axis=1)
+    valid &= (squares >= OVERLAP**2).all()
+
+    if self.inside is not None:
+        valid &= (squares[self.inside] < self.cutoff**2).all() & ((squares < self.cutoff**2).sum() == len(self.inside))
+        vectors = vectors[self.inside]
+        topology = topology._replace(senders=topology.senders[self.inside], receivers=topology.receivers[self.inside])
+    inputs, _ = network_inputs(jnp, topology, vectors, self.cutoff)
+    counts = Counts(len(topology.z), len(vectors), len(topology.ptr) - 1)
+    energies = evaluate(self.output, JAX, counts, inputs, weights=params, precision=self.dtype)
+    return energies[: atoms if self.output.shape == (ATOMS,) else 1].sum(), valid
+
+
+def _require_precision(dtype: str) -> None:
+    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+        raise ModelError("A float64 potential needs JAX's 64-bit mode here. Work inside `with jax.enable_x64():`.")
+
+
+def energy_function(program: Program, graph: Graph, dtype: str, device: Any) -> EnergyFunction:
+    """`graph` must have been made with SKIN."""
+    _require_precision(dtype)
+    atoms, edges = len(graph.numbers), len(graph.senders)
+    capacity = Capacity(atoms + 1, round_up(edges + 1, 2), 2) if program.paddable else Capacity(atoms, edges, 1)
+    vectors = np.ones((capacity.edges, 3))
+    vectors[:edges] = graph.vectors(graph.positions, graph.cell)
+    inside = None if program.paddable else np.flatnonzero((vectors**2).sum(axis=1) < graph.cutoff**2).astype(np.int32)
+    strain_of = np.linalg.inv(periodic_box(graph.cell, graph.pbc)) * graph.pbc
+    floats = (array.astype(dtype) for array in (graph.positions, graph.cell, strain_of, vectors))
+    arrays = jax.device_put((build_topology([graph], capacity), *floats, inside), device)
+    return EnergyFunction(*arrays, output=program.output, cutoff=graph.cutoff, dtype=dtype)

@@ -1,0 +1,81 @@
+"""Compiled steps, shared within the process and kept on disk."""
+
+import functools
+import os
+import pickle
+import platform
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+import jax
+import jaxlib
+from jax.experimental import serialize_executable
+
+from atomjit.kernels.cpu.toolchain import CPU_FEATURES
+from atomjit.support.cache import cached, digest, source_version
+
+
+@contextmanager
+def jax_defaults() -> Iterator[None]:
+    """The settings that our code is written for, on this thread only, whatever the application has chosen."""
+    with jax.enable_x64(), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
+@dataclass(frozen=True, eq=False)
+class Executable:
+    call: Any  # a jax.stages.Compiled
+    working_bytes: int
+
+
+_LOADED: WeakValueDictionary[str, Executable] = WeakValueDictionary()
+_LOADED_LOCK = threading.Lock()
+
+
+def code_version() -> str:
+    return source_version("potential", "program", "structures", "kernels")
+
+
+@functools.cache
+def machine_key(device: Any) -> str:
+    """All that a compiled step depends on besides its own code. A home folder may be shared by unlike nodes."""
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    flags = sorted({line for line in lines if line.startswith(("flags", "Features"))})
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    environment = [os.environ.get(name) for name in ("XLA_FLAGS", "PJRT_NPROC", "NPROC")]
+    hardware = (device.client.platform_version, device.device_kind, device.id, platform.machine(), flags, CPU_FEATURES)
+    return digest(repr((jax.__version__, jaxlib.__version__, platform.python_version(), hardware, cores, environment)))
+
+
+def executable(key: str, device: Any, lower: Callable[[], Any], lasting: bool = True) -> tuple[Executable, bool]:
+    """The executable for `key`, and whether it is new to this process. `lower` returns a jax.stages.Lowered."""
+    key = digest(key, code_version(), machine_key(device))
+    with _LOADED_LOCK:
+        if found := _LOADED.get(key):
+            return found, False
+
+    @functools.cache
+    def compiled() -> Executable:
+        call = lower().compile()
+        memory = call.memory_analysis()
+        return Executable(call, memory.temp_size_in_bytes + memory.argument_size_in_bytes if memory else 0)
+
+    def serialised() -> bytes:
+        return pickle.dumps((serialize_executable.serialize(compiled().call), compiled().working_bytes))
+
+    with jax_defaults():
+        content = cached("steps", key, serialised) if lasting else None
+        if content is None or compiled.cache_info().currsize:
+            result = compiled()
+        else:
+            parts, working_bytes = pickle.loads(content)
+            call = serialize_executable.deserialize_and_load(*parts, backend=device.client, execution_devices=[device])
+            result = Executable(call, working_bytes)
+    with _LOADED_LOCK:
+        return _LOADED.setdefault(key, result), True

@@ -1,0 +1,106 @@
+"""A plan as a JAX function of its weights and a batch, with a back end chosen for each convolution."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from atomjit.kernels import xla
+from atomjit.kernels.cpu import binding as cpu
+from atomjit.kernels.spec import Array, Edges
+from atomjit.program.evaluate import JAX, evaluate
+from atomjit.program.graph import FLOAT, Counts, Node, ordered, unflatten
+from atomjit.program.passes.mixing import Convolution
+from atomjit.program.plan import Plan
+from atomjit.structures.padding import Topology
+from atomjit.support.cache import digest
+
+
+@dataclass(frozen=True)
+class _Kernel:
+    name: str
+    operands: Any
+    call: Callable  # (operands, xs, per_edge, edges)
+
+
+def _choose_kernel(convolution: Convolution, dtype: str, platform: str, fused: bool) -> _Kernel:
+    spec, table, mixing = convolution.spec, convolution.table, convolution.mixing
+    if fused and platform == "cpu":
+        operands = cpu.pack(spec, table, mixing, dtype)
+        if table:
+            return _Kernel("fused CPU kernel, radial table", operands, cpu.bind(spec, dtype))
+        return _Kernel("fused CPU kernel, weights computed for each edge", operands, cpu.bind(spec, dtype))
+    if table:
+        from atomjit.kernels import gpu
+
+        return _Kernel("fused GPU kernel, radial table", gpu.pack(spec, table, mixing), gpu.bind(spec))
+
+    def call(matrices: Any, xs: Any, per_edge: Any, edges: Edges) -> list[Array]:
+        return xla.convolve(spec, xs, per_edge[0], per_edge[1], matrices, edges.senders, edges.receivers, platform)
+
+    return _Kernel("XLA", [matrix.astype(dtype) for matrix in mixing], call)
+
+
+class Network:
+    """Weights are arguments, not part of the code, so networks with the same `form` can share executables."""
+
+    def __init__(self, plan: Plan, dtype: str, device: Any, fused: bool) -> None:
+        self.output, self.dtype, self.offsets = unflatten(plan.records), dtype, plan.offsets
+        nodes = ordered(self.output)
+        convolutions = [node for node in nodes if node.op == "convolve"]
+        with ThreadPoolExecutor() as pool:  # the first use of each runs a compiler
+            jobs = [
+                pool.submit(_choose_kernel, n.attrs["convolution"], dtype, device.platform, fused) for n in convolutions
+            ]
+        self._kernels = {node: job.result() for node, job in zip(convolutions, jobs, strict=True)}
+        operands = {node: kernel.operands for node, kernel in self._kernels.items()}
+        operands |= {node: node.attrs["value"].astype(dtype) for node in nodes if _is_argument(node)}
+        self._slots = {node: k for k, node in enumerate(operands)}
+        with jax.enable_x64():
+            self.weights = jax.device_put(list(operands.values()), device)
+        self.kernel_names = [kernel.name for kernel in self._kernels.values()]
+        self.unfused_products = sum(node.op == "product" for node in nodes)
+        layout = [(array.shape, array.dtype) for array in jax.tree.leaves(self.weights)]
+        wiring = [(record[:4], _form(node)) for record, node in zip(plan.records, nodes, strict=True)]
+        self.form = digest(repr((dtype, self.kernel_names, layout, wiring)))
+
+    def __call__(self, weights: list, inputs: dict[str, Array], topology: Topology) -> Array:
+        senders, receivers = inputs["edge_index"]
+        edges = Edges(senders, topology.rows, topology.by_sender, topology.sender_rows, receivers)
+
+        def convolve(node: Node, *arguments: Array) -> list[Array]:
+            spec = node.attrs["convolution"].spec
+            xs, per_edge = list(arguments[: len(spec.inputs)]), arguments[len(spec.inputs) :]
+            return self._kernels[node].call(
+                weights[self._slots[node]], xs, per_edge[0] if spec.polynomials else per_edge, edges
+            )
+
+        extensions: dict[str, Callable] = {
+            "constant": lambda n: weights[self._slots[n]] if n in self._slots else _literal(n, self.dtype),
+            "convolve": convolve,
+            "item": lambda node, outputs: outputs[node.attrs["index"]],
+        }
+        counts = Counts(len(topology.z), len(senders), len(topology.ptr) - 1)
+        return evaluate(self.output, JAX, counts, inputs, precision=self.dtype, extensions=extensions)
+
+
+def _is_argument(node: Node) -> bool:
+    # An empty array carries nothing, and some back ends crash on one.
+    return node.op == "constant" and node.dtype == FLOAT and all(node.shape)
+
+
+def _literal(node: Node, dtype: str) -> np.ndarray:
+    return node.attrs["value"].astype(dtype if node.dtype == FLOAT else node.dtype)
+
+
+def _form(node: Node) -> Any:
+    if node.op == "constant":
+        return None if _is_argument(node) else digest(node.attrs["value"].tobytes())
+    if node.op == "convolve":
+        return node.attrs["convolution"].spec
+    if node.op == "product":
+        return [{**vars(path), "coefficients": path.coefficients.tolist()} for path in node.attrs["paths"]]
+    return node.attrs

@@ -1,0 +1,179 @@
+"""A converted model."""
+
+import functools
+import os
+import threading
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+from weakref import WeakValueDictionary
+
+import jax
+import numpy as np
+from ase import Atoms
+from ase.data import chemical_symbols
+
+from atomjit.potential.assemble import assemble, planned, with_new_probes
+from atomjit.potential.energy import SKIN, EnergyFunction, energy_function
+from atomjit.potential.engine import Engine
+from atomjit.potential.hessian import hessian_rows
+from atomjit.potential.network import Network
+from atomjit.potential.report import Report
+from atomjit.potential.settings import Settings
+from atomjit.program.program import Program
+from atomjit.program.storage import load_program, program_bytes, save_program
+from atomjit.structures.graph import find_neighbours
+from atomjit.structures.lattice import lattice_of
+from atomjit.structures.result import Result
+from atomjit.structures.validation import warn_if_charged
+from atomjit.support.cache import digest
+from atomjit.support.errors import ModelError, StructureError
+
+_STRUCTURES_AT_ONCE = 1024  # bounds the memory that neighbour lists take
+
+
+class Potential:
+    """Made by `atomjit.load` or `atomjit.convert`. It never changes, and threads may share it."""
+
+    def __init__(self, program: Program, settings: Settings, key: str | None) -> None:
+        self._program, self._settings, self._key = program, settings, key
+        self._engine, self._report = assemble(program, key, settings)
+        self._reference_engine: Engine | None = None  # held so that `with_params` compiles once
+
+    @property
+    def name(self) -> str:
+        return self._program.name
+
+    @property
+    def cutoff(self) -> float:
+        """In Å."""
+        return self._program.cutoff
+
+    @property
+    def elements(self) -> tuple[str, ...]:
+        """The symbols of the elements that the model was trained on."""
+        return tuple(chemical_symbols[number] for number in self._program.numbers)
+
+    @property
+    def dtype(self) -> str:
+        return self._settings.dtype
+
+    @property
+    def report(self) -> Report:
+        """The differences from the PyTorch original on probe structures, and what was fused. Print it."""
+        return self._report
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A hash of the cutoff, the elements and the weights."""
+        weights = sorted(digest(weight.astype(np.float32).tobytes()) for weight in self._program.weights.values())
+        return digest(repr((self.cutoff, self.elements)), *weights)
+
+    @property
+    def params(self) -> dict[str, jax.Array]:
+        """A fresh copy of the weights, by their names in the PyTorch module."""
+        with jax.enable_x64():
+            return jax.device_put(
+                {k: w.astype(self.dtype) for k, w in self._program.weights.items()}, self._settings.device
+            )
+
+    def predict(self, structures: Iterable[Atoms]) -> list[Result]:
+        """Results in order, each with `energy`, `energies`, `forces` and `stress`. Small structures run in batches."""
+        if isinstance(structures, Atoms):
+            raise TypeError("predict takes a list of structures. For one, use potential.predict([atoms])[0].")
+        results: list[Result] = []
+        remaining, warned = iter(structures), False
+        while chunk := list(islice(remaining, _STRUCTURES_AT_ONCE)):
+            graphs = []
+            for index, atoms in enumerate(chunk, len(results)):
+                try:
+                    graphs.append(self._engine.graph(atoms))
+                except StructureError as error:
+                    raise type(error)(f"Structure {index}: {error}") from None
+                warned = warned or warn_if_charged(atoms, self.name)
+            for result in self._engine.evaluate(graphs):
+                if isinstance(result, StructureError):
+                    raise type(result)(f"Structure {len(results)}: {result}")
+                results.append(result)
+        return results
+
+    def with_params(self, params: Mapping[str, Any]) -> "Potential":
+        """A new potential with these weights, which must have the names and shapes of `params`."""
+        old = self._program.weights
+        if not isinstance(params, Mapping) or params.keys() != old.keys():
+            odd = sorted(set(params) ^ set(old)) if isinstance(params, Mapping) else type(params).__name__
+            raise ModelError(f"params must be a dict with the same keys as potential.params. These differ: {odd}")
+        weights = {}
+        for name, before in old.items():
+            new = np.array(params[name], np.float64)
+            if new.shape != before.shape:
+                raise ModelError(f"params[{name!r}] must have shape {before.shape}, not {new.shape}.")
+            # An entry that was only rounded on its way out keeps its float64 value.
+            weights[name] = np.where(new == before.astype(self.dtype), before, new)
+        program, self._reference_engine = with_new_probes(
+            replace(self._program, weights=weights), self._settings.device
+        )
+        changed = Potential(program, self._settings, None)
+        changed._reference_engine = self._reference_engine
+        return changed
+
+    def energy_fn(self, atoms: Atoms) -> EnergyFunction:
+        """A pytree, called as `energy(params, positions, cell=None)`, that any JAX transformation can take."""
+        self._engine.check(atoms)
+        warn_if_charged(atoms, self.name)
+        graph = find_neighbours(atoms, lattice_of(atoms.cell.array, atoms.pbc, len(atoms)), self.cutoff, SKIN)
+        return energy_function(self._program, graph, self.dtype, self._settings.device)
+
+    @functools.cached_property
+    def _exact_network(self) -> Network:
+        """Without radial tables, whose second derivatives are too rough."""
+        fused = any(name.startswith("fused") for name in self._engine.network.kernel_names)
+        return Network(planned(self._program, self._key, tables=False), self.dtype, self._settings.device, fused)
+
+    def hessian(self, atoms: Atoms) -> np.ndarray:
+        """The exact second derivatives of the energy, (3N, 3N) in eV/Å², ordered x, y, z within each atom."""
+        rows = hessian_rows(self, atoms, range(len(atoms)))
+        warn_if_charged(atoms, self.name)
+        return rows.reshape(3 * len(atoms), -1)
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Write one file that `atomjit.load` opens without torch."""
+        save_program(self._program, path)
+
+    def __repr__(self) -> str:
+        return f"<Potential {self.name}: {len(self.elements)} elements, cutoff {self.cutoff:g} Å, {self.dtype}>"
+
+    def __deepcopy__(self, memo: dict) -> "Potential":
+        return self
+
+    def __reduce__(self) -> tuple:
+        settings = self._settings
+        return _unpickle, (program_bytes(self._program), settings.dtype, settings.kernel, settings.device_name)
+
+
+def _unpickle(content: bytes, dtype: str, kernel: str, device: str) -> Potential:
+    return build_potential(load_program(content), dtype=dtype, kernel=kernel, device=device)
+
+
+_BUILT: WeakValueDictionary[tuple[str, Settings], Potential] = WeakValueDictionary()
+_BUILT_LOCK = threading.Lock()
+
+
+def build_potential(program: Program, *, dtype: Any = "float32", kernel: str = "auto", device: Any = None) -> Potential:
+    """Equal requests share one potential, and so its weights and executables."""
+    settings, key = Settings.parse(dtype, kernel, device), digest(program_bytes(program))
+    with _BUILT_LOCK:
+        found = _BUILT.get((key, settings))
+    potential = found or Potential(program, settings, key)
+    with _BUILT_LOCK:
+        return _BUILT.setdefault((key, settings), potential)
+
+
+def with_settings(potential: Potential, **changes: Any) -> Potential:
+    new = Settings.parse(**{**vars(potential._settings), **changes})
+    return potential if new == potential._settings else build_potential(potential._program, **vars(new))
+
+
+def engine_of(potential: Potential) -> Engine:
+    return potential._engine

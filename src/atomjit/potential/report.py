@@ -1,0 +1,89 @@
+"""How closely a potential reproduces its original, and what was fused."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+from ase import Atoms
+
+from atomjit.potential.engine import Engine
+from atomjit.structures.result import Result
+
+
+@dataclass(frozen=True)
+class Comparison:
+    probe: str
+    energy: float  # eV/atom
+    forces: float  # eV/Å
+    stress: float  # eV/Å³
+    passed: bool
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    title: str
+    comparisons: tuple[Comparison, ...]
+    notes: tuple[str, ...]
+
+    @property
+    def passed(self) -> bool:
+        return all(comparison.passed for comparison in self.comparisons)
+
+    def __repr__(self) -> str:
+        lines = [self.title, f"  {'probe':<28}{'eV/atom':>10}{'eV/Å':>10}{'eV/Å³':>10}"]
+        for c in self.comparisons:
+            verdict = "" if c.passed else "  too large"
+            lines.append(f"  {c.probe:<28}{c.energy:>10.1e}{c.forces:>10.1e}{c.stress:>10.1e}{verdict}")
+        return "\n".join([*lines, *self.notes])
+
+
+def probe_results(engine: Engine, batched: bool) -> list[Result | Exception]:
+    structures = [Atoms(p.numbers, p.positions, cell=p.cell, pbc=True) for p in engine.program.probes]
+    graphs = [engine.graph(atoms, skin=engine.skin) for atoms in structures]
+    return [*engine.evaluate(graphs)] if batched else [engine.evaluate([graph])[0] for graph in graphs]
+
+
+def _compare(label: str, found: Result | Exception, expected: Result, dtype: str) -> Comparison:
+    if not isinstance(found, Result) or found.stress is None or expected.stress is None:
+        return Comparison(label, np.nan, np.nan, np.nan, False)
+    atoms = len(expected.forces)
+    errors = [
+        abs(found.energy - expected.energy) / atoms,
+        np.abs(found.forces - expected.forces).max(),
+        np.abs(found.stress - expected.stress).max(),
+    ]
+    force, stress = np.abs(expected.forces).max(), np.abs(expected.stress).max()
+    # Tolerances grow with large results, as rounding does, and shrink for tiny ones, which would pass anything.
+    small = np.clip(force, 0.01, 1)
+    scales = max(1, abs(expected.energy) / atoms / 20, force / 10), max(small, force / 10), max(small, stress)
+    limits = np.array([2e-5, 2e-4, 2e-5]) * scales * (1 if dtype == "float32" else 1e-5)
+    passed = (errors <= limits).all()
+    if expected.energies is not None and found.energies is not None:
+        passed &= np.allclose(found.energies, expected.energies, rtol=limits[0] / scales[0], atol=atoms * limits[0])
+    return Comparison(label, float(errors[0]), float(errors[1]), float(errors[2]), bool(passed))
+
+
+def compare_with_probes(engine: Engine) -> tuple[Comparison, ...]:
+    program = engine.program
+    ways = {"padded": False, "padded and batched": True} if program.paddable else {"unpadded": False}
+    return tuple(
+        _compare(f"{len(probe.numbers)} atoms, {way}", found, probe.expected, engine.network.dtype)
+        for way, batched in ways.items()
+        for probe, found in zip(program.probes, probe_results(engine, batched), strict=True)
+    )
+
+
+def describe(engine: Engine, comparisons: tuple[Comparison, ...]) -> Report:
+    program, network = engine.program, engine.network
+    notes = [f"{count} convolution(s): {name}" for name, count in Counter(network.kernel_names).items()]
+    if network.unfused_products:
+        notes.append(f"{network.unfused_products} tensor product(s) not fused: they are not a plain sum over edges")
+    if not any(name.startswith("fused") for name in network.kernel_names):
+        notes.append("Nothing was fused. The model runs as plain XLA, which can be slower than PyTorch")
+    if not program.paddable:
+        notes.append(
+            "Padding or batching would change this model's results, so it runs unpadded, one structure at a time, "
+            "and compiles for each new number of atoms or edges"
+        )
+    title = f"{program.name} in {network.dtype} on {engine.device}: largest differences from {program.reference}"
+    return Report(title, comparisons, (*notes, *program.notes))

@@ -1,0 +1,45 @@
+"""The one jitted function: positions and cells in; energies, forces and virials out."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from atomjit.kernels.spec import Array
+from atomjit.potential.network import Network
+from atomjit.program.graph import ATOMS
+from atomjit.structures.padding import Topology, edge_vectors, is_padded, network_inputs
+
+
+class StepResult(NamedTuple):
+    forces: Array  # [atoms, 3] float64, in the donated buffer of the positions
+    virials: Array  # [structures, 3, 3] float64, in the donated buffer of the cells
+    energies: Array  # for each atom or structure, without the elements' offsets; then the shortest edge, squared
+
+
+def counted(network: Network, topology: Topology, energies: Array) -> Array:
+    """Which entries of the network's output belong to real structures."""
+    owners = topology.batch if network.output.shape == (ATOMS,) else jnp.arange(len(energies))
+    return owners < len(topology.ptr) - 1 - is_padded(topology)
+
+
+def make_step(network: Network, cutoff: float) -> jax.stages.Wrapped:
+    def step(weights: list, topology: Topology, positions: Array, cells: Array) -> StepResult:
+        # Vectors are formed in float64 and only then cast, so a structure far from the origin loses nothing.
+        vectors = edge_vectors(topology, positions, cells).astype(network.dtype)
+        inputs, real = network_inputs(jnp, topology, vectors, cutoff)
+        vectors = inputs["edge_vec"]
+        energies, pull = jax.vjp(lambda v: network(weights, {**inputs, "edge_vec": v}, topology), vectors)
+        (gradient,) = pull(counted(network, topology, energies).astype(energies.dtype))
+        gradient = jnp.where(real[:, None], gradient, 0).astype(positions.dtype)
+
+        # One gradient gives both: it pulls on each edge's two atoms, and its moment is the virial.
+        atoms = len(positions)
+        moments = (vectors[:, :, None] * gradient[:, None, :]).reshape(-1, 9)
+        received = jax.ops.segment_sum(jnp.hstack([gradient, moments]), topology.receivers, atoms, True)
+        forces = received[:, :3].at[topology.senders].add(-gradient)
+        virials = jax.ops.segment_sum(received[:, 3:], topology.batch, len(cells), True).reshape(cells.shape)
+        shortest = (vectors**2).sum(axis=1).min(initial=cutoff**2)
+        return StepResult(forces, virials, jnp.append(energies, shortest))
+
+    return jax.jit(step, donate_argnames=("positions", "cells"), keep_unused=True)
