@@ -6,6 +6,7 @@ environment with atomjit[mace]: run this script with that environment's Python.
 
 import argparse
 import json
+import re
 import statistics
 import subprocess
 import sys
@@ -121,6 +122,8 @@ def sevennet_fine_tuned(folder, shared):
     settings["train"].update(epoch=1, per_epoch=1, optim_param={"lr": 1e-3})
     settings["train"]["continue"].update(reset_optimizer=True, reset_scheduler=True, reset_epoch=True)
     data = str(folder / "copper.extxyz")
+    settings["model"].update(conv_denominator="avg_num_neigh")
+    settings["data"].update(shift="per_atom_energy_mean", scale="force_rms")  # replaced by the checkpoint's
     settings["data"].update(batch_size=2, load_trainset_path=data, load_validset_path=data)
     (folder / "input.yaml").write_text(safe_dump(json.loads(json.dumps(settings))))
     parser = argparse.ArgumentParser()
@@ -212,11 +215,13 @@ def measure(family, folder, shared, timed):
     frames = structures()
     ours, theirs = ([results(side, frame.copy()) for frame in frames] for side in (calculator, peer))
     row = {"family": family, "report": str(potential.report)}
+    row["fused"] = sum(map(int, re.findall(r"(\d+) convolution\(s\): fused", row["report"])))
     row["largest_force"] = max(float(np.abs(forces).max()) for _, forces, _ in theirs)
     for index, quantity in enumerate(("energy", "forces", "stress")):
         row[quantity] = float(np.max([np.abs(a[index] - b[index]).max() for a, b in zip(ours, theirs, strict=True)]))
-    row["peer_energies"] = [float(energy) * len(frame) for (energy, _, _), frame in zip(theirs, frames, strict=True)]
-    ase.io.write(folder / "structures.traj", frames)
+    with ase.io.Trajectory(folder / f"{family}.traj", "w") as record:  # the peer's results, to check an export against
+        for frame, (energy, forces, stress) in zip(frames, theirs, strict=True):
+            record.write(frame, energy=energy * len(frame), forces=forces, stress=stress)
     if timed:
         row["ms"], row["peer_ms"] = step_ms(calculator), step_ms(peer)
     return row
@@ -243,7 +248,7 @@ def main():
             subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
             (row,) = json.loads(Path(folder, "rows.json").read_text())
         line = f"{family}: {row['energy']:.0e} eV/atom, {row['forces']:.0e} eV/Å, {row['stress']:.0e} eV/Å³"
-        line += f" (forces up to {row['largest_force']:.1f} eV/Å)"
+        line += f" (forces up to {row['largest_force']:.1f} eV/Å); {row['fused']} convolutions fused"
         if "ms" in row:
             line += f"; {row['ms']:.1f} ms against {row['peer_ms']:.0f}, {row['peer_ms'] / row['ms']:.1f}×"
         print(line, flush=True)

@@ -102,7 +102,7 @@ class SparseContraction(torch.nn.Module):
             directions, which, scales = _directions(coefficients[rows, columns])
             first = sum(map(len, self.combinations))
             for row, column, index, scale in zip(rows, columns, which, scales, strict=True):
-                terms.setdefault(row, []).append(_Term(first + index, tuple(monomials[column].tolist()), scale))
+                terms.setdefault(int(row), []).append(_Term(first + index, tuple(monomials[column].tolist()), scale))
             self.combinations.append(torch.from_numpy(directions))
         self.polynomials = [terms.get(row, []) for row in range(len(coefficients))]
 
@@ -128,18 +128,18 @@ class SparseContraction(torch.nn.Module):
 
 
 def _symmetrise(tensor: np.ndarray, order: int) -> tuple[np.ndarray, np.ndarray]:
-    """Add up the entries that multiply the same monomial: its factors [monomials, order], and [rows, monomials, paths]."""
+    """Add up the entries of each monomial. Returns factors [monomials, order] and sums [rows, monomials, paths]."""
     components, paths = tensor.shape[-2:]
     factors = np.sort(np.indices((components,) * order).reshape(order, -1).T, axis=1)
     monomials, which = np.unique(factors, axis=0, return_inverse=True)
     entries = tensor.reshape(-1, len(factors), paths)
     coefficients = np.zeros((len(entries), len(monomials), paths))
-    np.add.at(coefficients, (slice(None), which.ravel()), entries)
+    np.add.at(coefficients.swapaxes(0, 1), which.ravel(), entries.swapaxes(0, 1))
     return monomials, coefficients
 
 
 def _directions(vectors: np.ndarray) -> tuple[np.ndarray, list[int], list[float]]:
-    """Write each vector as a multiple of one of as few of them as possible: those, and each one's index and multiple."""
+    """Group parallel vectors. Returns one vector for each group, then every vector's group and multiple of it."""
     directions, which, scales = np.empty((0, vectors.shape[1])), [], []
     for vector in vectors:
         multiples = directions @ vector / np.square(directions).sum(axis=1)

@@ -13,6 +13,7 @@ from atomjit.models.catalogue import CATALOGUE
 from atomjit.models.formats import Family, family_of
 from atomjit.models.locate import locate, sha256_of
 from atomjit.potential.potential import Potential, build_potential
+from atomjit.potential.settings import Settings
 from atomjit.program.program import Program
 from atomjit.program.storage import load_program
 from atomjit.support import errors
@@ -45,6 +46,7 @@ def load(
         )
     if not isinstance(head, str | None):
         raise TypeError(f"head is the name of a head, not {head!r}.")
+    Settings.parse(dtype, kernel, device)  # so that a misspelt option does not wait for a conversion
     return build_potential(read_program(model, head), dtype=dtype, kernel=kernel, device=device)
 
 

@@ -16,10 +16,10 @@ def locate(model: str | os.PathLike[str]) -> Path:
     """A string in the catalogue is a name. Anything else is a path."""
     if isinstance(model, str) and model in CATALOGUE:
         return _locate_named(CATALOGUE[model])
-    path = Path(model).expanduser()
-    if path.is_file():
+    path = Path(os.path.expanduser(model))
+    if os.path.isfile(path):
         return path
-    if path.is_dir() and str(model):
+    if os.path.isdir(path) and str(model):
         raise ModelError(f"{path} is a folder. Give the model file inside it.")
     close = difflib.get_close_matches(str(model).lower().replace("7net", "sevennet"), CATALOGUE, n=1, cutoff=0.8)
     hint = f" Did you mean {close[0]}?" if close else ""

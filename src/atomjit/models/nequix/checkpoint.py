@@ -19,6 +19,10 @@ from atomjit.models.torch_file import read_torch_data
 from atomjit.support.errors import ModelError
 
 
+class _Misfit(Exception):
+    """A weight is missing, or has another size than the settings imply."""
+
+
 def build(model: str | os.PathLike[str], head: str | None = None) -> BuiltModel:
     """Read a named Nequix or a checkpoint in either format."""
     path = locate(model)
@@ -37,11 +41,9 @@ def build(model: str | os.PathLike[str], head: str | None = None) -> BuiltModel:
             if is_archive:
                 _fill_from_state(network, read_torch_data(path, start))
             else:
-                _fill_from_arrays(network, file)
-        except ModelError:
-            raise
-        except Exception as error:  # NumPy's header parser alone raises five kinds
-            raise damaged(path) from error
+                _fill_from_arrays(network, _arrays(path, file))
+        except _Misfit as error:
+            raise ModelError(f"The weights in {path} do not fit the settings on its first line: {error}.") from error
     return BuiltModel(network.eval(), network.architecture.cutoff, symbols_of(network.architecture.numbers))
 
 
@@ -94,18 +96,28 @@ def _slots(network: Any) -> Iterator[tuple[str, list[torch.Tensor]]]:
     yield "readout.weight", list(network.readout.weights)
 
 
-def _fill_from_arrays(network: Nequix, file: BinaryIO) -> None:
-    """Published files go on after the last weight, so the rest is left unread."""
-    for key, tensors in _slots(network):
-        for tensor in tensors:
+def _arrays(path: Path, file: BinaryIO) -> Iterator[np.ndarray]:
+    """Read only as far as asked, since published files go on after the last weight."""
+    while True:
+        try:
             array = np.lib.format.read_array(file, allow_pickle=False)
+        except Exception as error:  # NumPy's header parser alone raises five kinds
+            raise damaged(path) from error
+        yield array
+
+
+def _fill_from_arrays(network: Nequix, arrays: Iterator[np.ndarray]) -> None:
+    for key, tensors in _slots(network):
+        for tensor, array in zip(tensors, arrays, strict=False):
             if array.shape != tensor.shape:
-                raise ValueError(f"{key} has shape {array.shape}, not {tuple(tensor.shape)}")
+                raise _Misfit(f"{key} has shape {array.shape}, not {tuple(tensor.shape)}")
             tensor.copy_(torch.tensor(array))
 
 
 def _fill_from_state(network: Nequix, state: dict[str, torch.Tensor]) -> None:
     for key, tensors in _slots(network):
-        parts = state[key].flatten().split([tensor.numel() for tensor in tensors])
-        for tensor, part in zip(tensors, parts, strict=True):
+        sizes = [tensor.numel() for tensor in tensors]
+        if key not in state or state[key].numel() != sum(sizes):
+            raise _Misfit(f"{key} should hold {sum(sizes)} numbers")
+        for tensor, part in zip(tensors, state[key].flatten().split(sizes), strict=True):
             tensor.copy_(part.view_as(tensor))

@@ -1,0 +1,94 @@
+"""Other people's models against their own calculators, as benchmarks/families.py sets them up."""
+
+import json
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import ase.io
+import numpy as np
+import pytest
+
+from atomjit import load
+from atomjit.support.errors import MissingExtraError
+
+ROOT = Path(__file__).parents[2]
+SCRIPT = ROOT / "benchmarks" / "families.py"
+MACE_PYTHON = ROOT / ".venv-mace" / "bin" / "python"
+
+
+def measured_apart(python, folder, *families):
+    command = [python, SCRIPT, *families, "--here", folder, "--parity-only"]
+    process = subprocess.run(command, capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr
+    return json.loads((folder / "rows.json").read_text())
+
+
+def assert_parity(row, fused):
+    assert row["largest_force"] > 0.1, "forces this small would pass whatever the conversion did"
+    assert row["energy"] < 2e-5
+    assert row["forces"] < 2e-4
+    assert row["stress"] < 2e-5
+    assert row["fused"] == fused, row["report"]
+
+
+@pytest.mark.filterwarnings("ignore")  # the authors' packages warn about themselves
+@pytest.mark.parametrize(
+    ("family", "fused"),
+    [
+        ("schnet", 0),
+        ("message-passing", 0),
+        ("nequix-torch", 4),
+        ("sevennet-multi-modal", 5),
+        ("sevennet-fine-tuned", 5),
+    ],
+)
+def test_a_model_matches_its_own_calculator(shared, tmp_path, monkeypatch, family, fused):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    assert_parity(runpy.run_path(str(SCRIPT))["measure"](family, tmp_path, shared, timed=False), fused)
+
+
+def test_nequip_matches_its_own_calculator(tmp_path):
+    (row,) = measured_apart(sys.executable, tmp_path, "nequip")  # it changes torch's default dtype
+    assert_parity(row, fused=4)
+
+
+@pytest.fixture(scope="module")
+def mace(tmp_path_factory):
+    """A folder with two MACE models and their calculator's results, and the measurements on them."""
+    if not MACE_PYTHON.exists():
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs mace-torch in {MACE_PYTHON}")
+    folder = tmp_path_factory.mktemp("mace")
+    return folder, measured_apart(MACE_PYTHON, folder, "mace-mp-0", "mace-two-heads")
+
+
+def export_mace(folder, *options):
+    command = [MACE_PYTHON, "-m", "atomjit", "export", "heads.model", "heads.atomjit", *options]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+
+
+def test_mace_matches_its_own_calculator(mace):
+    _, rows = mace
+    for row in rows:
+        assert_parity(row, fused=2)
+        assert "3 × MACE Contraction" in row["report"]
+
+
+def test_a_mace_with_two_heads_lists_them(mace):
+    process = export_mace(mace[0])
+    assert process.returncode == 1
+    assert process.stderr.endswith("heads.model has several heads. Choose one with head= or --head: pbe, r2scan.\n")
+
+
+def test_a_mace_export_runs_where_mace_is_not_installed(mace):
+    folder, _ = mace
+    with pytest.raises(MissingExtraError, match=r"atomjit\[mace\]"):
+        load(folder / "heads.model", head="r2scan")
+    assert export_mace(folder, "--head", "r2scan").returncode == 0
+    frames = ase.io.read(folder / "mace-two-heads.traj", ":")
+    for result, atoms in zip(load(folder / "heads.atomjit").predict(frames), frames, strict=True):
+        assert result.energy == pytest.approx(atoms.get_potential_energy(), abs=2e-5 * len(atoms))
+        np.testing.assert_allclose(result.forces, atoms.get_forces(), rtol=0, atol=2e-4)
+        np.testing.assert_allclose(result.stress, atoms.get_stress(), rtol=0, atol=2e-5)
