@@ -1,0 +1,104 @@
+"""What the speed benchmarks share: the calculators, the structures, and running one job in a process of its own."""
+
+import argparse
+import json
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+RESULTS = Path(__file__).parent / "results"
+LATTICE_CONSTANTS = {"Si": 5.43, "C": 3.567}  # Å
+DISORDER = 0.3 / 5.43  # of the lattice constant
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--models", nargs="+", default=["nequix-mp-1", "sevennet-0"], help="names or exported files")
+    parser.add_argument(
+        "--checkpoints",
+        type=Path,
+        default=os.environ.get("ATOMJIT_MODELS", Path(__file__).resolve().parents[2] / "shared" / "models"),
+        help="a folder with the Nequix checkpoints; they are downloaded if it lacks them",
+    )
+
+
+def checkpoint_of(model: str) -> str | None:
+    """Where the authors' calculator finds the weights. SevenNet's come with its package."""
+    from atomjit.models.locate import locate
+
+    return str(locate(model)) if model.startswith("nequix") else None
+
+
+def calculator(model: str, checkpoint: str | None, peer: bool, **options):
+    """Ours, or the authors' own with its default settings."""
+    if not peer:
+        from atomjit import JaxCalculator
+
+        return JaxCalculator(model, **options)
+    if model.startswith("nequix"):
+        from nequix.calculator import NequixCalculator
+
+        return NequixCalculator(model_path=checkpoint, use_kernel=False)  # its kernel needs CUDA
+    from sevenn.calculator import SevenNetCalculator
+
+    return SevenNetCalculator(model.replace("sevennet", "7net"))
+
+
+def diamond(element: str, repeat: int, disordered: bool = False):
+    from ase.build import bulk
+
+    constant = LATTICE_CONSTANTS[element]
+    atoms = bulk(element, "diamond", a=constant, cubic=True).repeat(repeat)
+    if disordered:
+        atoms.rattle(DISORDER * constant, seed=1)
+    return atoms
+
+
+def time_steps(atoms) -> list[float]:
+    """Warm up for 20 steps or 1 s (at least 3 steps), then time 100 steps or 5 s."""
+    import numpy as np
+
+    random = np.random.default_rng(0)
+
+    def run(most: int, seconds: float, least: int) -> list[float]:
+        times: list[float] = []
+        while len(times) < least or (len(times) < most and sum(times) < seconds):
+            atoms.rattle(1e-3, rng=random)
+            start = time.perf_counter()
+            atoms.get_potential_energy(), atoms.get_forces(), atoms.get_stress()
+            times.append(time.perf_counter() - start)
+        return times
+
+    run(20, 1, 3)
+    return run(100, 5, 1)
+
+
+def summary(times: list[float]) -> dict[str, float]:
+    return {"time": statistics.median(times), "std": statistics.pstdev(times)}
+
+
+def peak_memory() -> int:
+    """In bytes. Linux's getrusage would include the parent's peak."""
+    status = Path("/proc/self/status")
+    if status.exists():
+        return 1024 * int(status.read_text().split("VmHWM:")[1].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def run_apart(script: str, job: dict, timeout: float, environment: dict[str, str] | None = None) -> dict | None:
+    """Run `script --job JSON` and return the JSON on its last line, or None after saying why there is none."""
+    command = [sys.executable, script, "--job", json.dumps(job)]
+    try:
+        done = subprocess.run(
+            command, capture_output=True, text=True, timeout=timeout, env=os.environ | (environment or {})
+        )
+    except subprocess.TimeoutExpired:
+        print(f"{job}: no result in {timeout:g} s", file=sys.stderr)
+        return None
+    if done.returncode:
+        print(f"{job}: failed with status {done.returncode}\n{done.stderr[-1000:]}", file=sys.stderr)
+        return None
+    return json.loads(done.stdout.splitlines()[-1])

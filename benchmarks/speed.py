@@ -1,0 +1,133 @@
+"""Time a step through ASE by the matbench-speed protocol, beside the model authors' own calculators."""
+
+import argparse
+import csv
+import json
+import os
+import sys
+from pathlib import Path
+
+import contenders
+
+COLUMNS = ["model", "num_atoms", "atom_name", "lattice_constant", "time", "std", "precision", "gpu"]
+STRUCTURES = ("crystal", "disordered")
+
+
+def measure(job: dict) -> dict:
+    if job["threads"]:
+        from atomjit.support.threads import configure_process
+
+        configure_process(job["threads"])
+    calculator = contenders.calculator(job["model"], job["checkpoint"], job["peer"], **job["options"])
+    result = {"gpu": "none"}
+    for structure in job["structures"]:
+        atoms = contenders.diamond(job["element"], job["repeat"], structure == "disordered")
+        atoms.calc = calculator
+        result[structure] = contenders.summary(contenders.time_steps(atoms))
+    if "jax" in sys.modules and job["options"].get("device") != "cpu":
+        device = sys.modules["jax"].devices()[0]
+        result["gpu"] = device.device_kind if device.platform == "gpu" else "none"
+    elif "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
+        result["gpu"] = sys.modules["torch"].cuda.get_device_name()
+    return result | {"memory": contenders.peak_memory()}
+
+
+def label(model: str, peer: bool) -> str:
+    return f"{Path(model).stem} ({'authors' if peer else 'atomjit'})"
+
+
+def write_tables(results: dict, arguments: argparse.Namespace) -> None:
+    constant = contenders.LATTICE_CONSTANTS[arguments.element]
+    for structure in arguments.structures:
+        name = "speed.csv" if structure == "crystal" else f"speed-{structure}.csv"
+        with open(arguments.output / name, "w", newline="") as file:
+            table = csv.writer(file)
+            table.writerow(COLUMNS)
+            for (model, peer, atoms), result in results.items():
+                milliseconds = (f"{1e3 * result[structure][key]:.4f}" for key in ("time", "std"))
+                precision = "float32" if peer else arguments.dtype
+                table.writerow(
+                    [label(model, peer), atoms, arguments.element, constant, *milliseconds, precision, result["gpu"]]
+                )
+    with open(arguments.output / "memory.csv", "w", newline="") as file:
+        rows = ([label(model, peer), atoms, result["memory"]] for (model, peer, atoms), result in results.items())
+        csv.writer(file).writerows([["model", "num_atoms", "peak_bytes"], *rows])
+
+
+def plot(results: dict, arguments: argparse.Namespace) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(4 * len(arguments.models), 3.2), layout="constrained")
+    panels = figure.subplots(1, len(arguments.models), sharey=True, squeeze=False)[0]
+    structure = arguments.structures[0]
+    for model, axes in zip(arguments.models, panels, strict=True):
+        ours, theirs = (
+            {n: 1e3 * r[structure]["time"] for (m, p, n), r in results.items() if (m, p) == (model, peer)}
+            for peer in (False, True)
+        )
+        for times, name, colour in ((theirs, "authors' calculator", "tab:gray"), (ours, "atomjit", "tab:blue")):
+            axes.loglog(list(times), list(times.values()), "o-", color=colour, label=name)
+        for atoms in ours.keys() & theirs.keys():
+            middle = (ours[atoms] * theirs[atoms]) ** 0.5
+            axes.text(
+                atoms, middle, f"{theirs[atoms] / ours[atoms]:.0f}×", ha="center", color="tab:blue", weight="bold"
+            )
+        axes.set(title=Path(model).stem, xlabel=f"{arguments.element} atoms")
+        axes.set_xticks(list(ours), map(str, ours))
+        axes.minorticks_off()
+        axes.margins(0.1)
+    panels[0].set_ylabel("ms a step")
+    panels[0].legend(frameon=False)
+    figure.savefig(arguments.output / "speed.png", dpi=110)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    contenders.add_model_arguments(parser)
+    parser.add_argument("--repeats", nargs="+", type=int, default=[1, 2, 3, 5], help="n, for 8 n³ atoms")
+    parser.add_argument("--peer-atoms", type=int, default=1000, help="the largest size for the peers; 0 for none")
+    parser.add_argument("--element", choices=contenders.LATTICE_CONSTANTS, default="Si")
+    parser.add_argument("--structures", nargs="+", choices=STRUCTURES, default=STRUCTURES)
+    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--kernel", default="auto")
+    parser.add_argument("--device")
+    parser.add_argument("--threads", type=int, help="for atomjit (default: every core)")
+    parser.add_argument("--timeout", type=float, default=400, help="seconds for one model at one size")
+    parser.add_argument("--output", type=Path, default=contenders.RESULTS)
+    parser.add_argument("--job", type=json.loads, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.job:
+        print(json.dumps(measure(arguments.job)))
+        return 0
+
+    os.environ["ATOMJIT_MODELS"] = str(arguments.checkpoints)
+    options = {name: getattr(arguments, name) for name in ("dtype", "kernel", "device")}
+    results, failures = {}, 0
+    for model in arguments.models:
+        for repeat in arguments.repeats:
+            atoms = 8 * repeat**3
+            for peer in [False, True] if atoms <= arguments.peer_atoms else [False]:
+                job = {name: getattr(arguments, name) for name in ("element", "structures")}
+                job |= {"model": model, "repeat": repeat, "peer": peer, "options": options}
+                job |= {
+                    "checkpoint": peer and contenders.checkpoint_of(model),
+                    "threads": not peer and arguments.threads,
+                }
+                if not (result := contenders.run_apart(__file__, job, arguments.timeout)):
+                    failures += 1
+                    continue
+                results[model, peer, atoms] = result
+                line = f"{label(model, peer):<24}{atoms:>7} atoms {result['memory'] / 2**30:6.2f} GiB"
+                for structure in arguments.structures:
+                    line += f"   {structure} {1e3 * result[structure]['time']:9.2f} ms"
+                    if peer and (ours := results.get((model, False, atoms))):
+                        line += f" ({result[structure]['time'] / ours[structure]['time']:.0f}×)"
+                print(line, flush=True)
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    write_tables(results, arguments)
+    plot(results, arguments)
+    return bool(failures)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
