@@ -92,7 +92,12 @@ def run_warp(instructions, labels, registers, arrays, written):
     while position < len(instructions):
         guard, opcode, kind, words = instructions[position]
         position += 1
-        if opcode in OPERATIONS:
+        if opcode == "mov" and len(words) == 3:  # a float64 to or from its halves
+            if words[0].startswith("%d"):
+                registers[words[0]] = np.stack([registers[word] for word in words[1:]], axis=1).view(np.float64)[:, 0]
+            else:
+                registers[words[0]], registers[words[1]] = registers[words[2]].view(np.uint32).reshape(32, 2).T
+        elif opcode in OPERATIONS:
             registers[words[0]] = OPERATIONS[opcode](*[registers[word] for word in words[1:]])
         elif opcode == "bra":
             stay = registers[guard[1:]] if guard else np.zeros(32, bool)

@@ -160,6 +160,21 @@ def test_gradient_of_skipped_edges_is_exactly_zero(monkeypatch):
     np.testing.assert_array_equal(np.asarray(by_vectors).any(axis=1), case.edges.senders < 2)
 
 
+@pytest.mark.parametrize("ordered", [False, True])
+@pytest.mark.parametrize("interpreted", [True, pytest.param(False, marks=needs_gpu)])
+def test_segments_are_summed_in_float64_and_apart(ordered, interpreted, monkeypatch):
+    if interpreted:
+        monkeypatch.setattr(ptx, "launch", gpu_interpreter.launch)
+    random, rows = np.random.default_rng(0), np.cumsum([0, 1, 0, 32, 33, 5, 100])
+    values = random.normal(size=(rows[-1] + 4, 3))
+    order = random.permutation(len(values)) if ordered else np.arange(len(values))
+    values[order[[rows[4], -1]]] = np.nan
+    expected = [*(part.sum(axis=0) for part in np.split(values[order], rows)[1:-1]), np.zeros(3)]
+    with jax.enable_x64():
+        sums = jax.jit(gpu.sum_segments, static_argnums=2)(values, rows, len(rows), order if ordered else None)
+    np.testing.assert_allclose(sums, expected, rtol=1e-12)
+
+
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs NVIDIA's compiler")
 @pytest.mark.parametrize("write", [generate.forward, generate.backward])
 def test_kernels_compile_for_a_card_into_registers_and_without_atomics(write, tmp_path):

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from atomjit.kernels import xla
+from atomjit.kernels import gpu, xla
 from atomjit.kernels.cpu import binding as cpu
 from atomjit.kernels.spec import Array, Edges
 from atomjit.program.evaluate import JAX, evaluate
@@ -34,8 +34,6 @@ def _choose_kernel(convolution: Convolution, dtype: str, platform: str, fused: b
             return _Kernel("fused CPU kernel, radial table", operands, cpu.bind(spec, dtype))
         return _Kernel("fused CPU kernel, weights computed for each edge", operands, cpu.bind(spec, dtype))
     if table:
-        from atomjit.kernels import gpu
-
         return _Kernel("fused GPU kernel, radial table", gpu.pack(spec, table, mixing), gpu.bind(spec))
 
     def call(matrices: Any, xs: Any, per_edge: Any, edges: Edges) -> list[Array]:
@@ -62,6 +60,7 @@ class Network:
         with jax.enable_x64():
             self.weights = jax.device_put(list(operands.values()), device)
         self.kernel_names = [kernel.name for kernel in self._kernels.values()]
+        self.fused_on_gpu = any(name.startswith("fused GPU") for name in self.kernel_names)
         self.unfused_products = sum(node.op == "product" for node in nodes)
         layout = [(array.shape, array.dtype) for array in jax.tree.leaves(self.weights)]
         wiring = [(record[:4], _form(node)) for record, node in zip(plan.records, nodes, strict=True)]

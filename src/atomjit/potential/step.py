@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from atomjit.kernels import gpu
 from atomjit.kernels.spec import Array
 from atomjit.potential.network import Network
 from atomjit.program.graph import ATOMS
@@ -23,6 +24,19 @@ def counted(network: Network, topology: Topology, energies: Array) -> Array:
     return owners < len(topology.ptr) - 1 - is_padded(topology)
 
 
+def _scatter(topology: Topology, gradient: Array, moments: Array) -> tuple[Array, Array]:
+    received = jax.ops.segment_sum(jnp.hstack([gradient, moments]), topology.receivers, len(topology.z), True)
+    forces = received[:, :3].at[topology.senders].add(-gradient)
+    return forces, jax.ops.segment_sum(received[:, 3:], topology.batch, len(topology.ptr) - 1, True)
+
+
+def _sum_in_order(topology: Topology, gradient: Array, moments: Array) -> tuple[Array, Array]:
+    """As `_scatter`, without the atomics that it uses on a GPU, so that results repeat exactly."""
+    received = gpu.sum_segments(jnp.hstack([gradient, moments]), topology.rows, len(topology.z))
+    sent = gpu.sum_segments(gradient, topology.sender_rows, len(topology.z), topology.by_sender)
+    return received[:, :3] - sent, gpu.sum_segments(received[:, 3:], topology.ptr, len(topology.ptr) - 1)
+
+
 def make_step(network: Network, cutoff: float) -> jax.stages.Wrapped:
     def step(weights: list, topology: Topology, positions: Array, cells: Array) -> StepResult:
         # Vectors are formed in float64 and only then cast, so a structure far from the origin loses nothing.
@@ -34,12 +48,9 @@ def make_step(network: Network, cutoff: float) -> jax.stages.Wrapped:
         gradient = jnp.where(real[:, None], gradient, 0).astype(positions.dtype)
 
         # One gradient gives both: it pulls on each edge's two atoms, and its moment is the virial.
-        atoms = len(positions)
         moments = (vectors[:, :, None] * gradient[:, None, :]).reshape(-1, 9)
-        received = jax.ops.segment_sum(jnp.hstack([gradient, moments]), topology.receivers, atoms, True)
-        forces = received[:, :3].at[topology.senders].add(-gradient)
-        virials = jax.ops.segment_sum(received[:, 3:], topology.batch, len(cells), True).reshape(cells.shape)
+        forces, virials = (_sum_in_order if network.fused_on_gpu else _scatter)(topology, gradient, moments)
         shortest = (vectors**2).sum(axis=1).min(initial=cutoff**2)
-        return StepResult(forces, virials, jnp.append(energies, shortest))
+        return StepResult(forces, virials.reshape(cells.shape), jnp.append(energies, shortest))
 
     return jax.jit(step, donate_argnames=("positions", "cells"), keep_unused=True)

@@ -79,7 +79,8 @@ def build_topology(graphs: Sequence[Graph], capacity: Capacity, sender_order: bo
     )
     if not sender_order:
         return topology
-    order = np.argsort(senders, kind="stable").astype(np.int32)
+    # NumPy has a radix sort, many times faster, for integers of up to 16 bits.
+    order = np.argsort(senders.astype(np.min_scalar_type(dummy)), kind="stable").astype(np.int32)
     return topology._replace(by_sender=order, sender_rows=np.searchsorted(senders[order], row_starts).astype(np.int32))
 
 

@@ -165,17 +165,12 @@ def _each_edge(kernel: Kernel, *, outgoing: bool) -> Iterator[_Edge]:
     """
     arrays = kernel.arrays
     real_atoms = arrays["sizes"].load("u32", 1)
-    start, end = (arrays["rows"].at((kernel.task + step).apply("min", real_atoms)).load("u32") for step in (0, 1))
-    with kernel.repeat_while(lambda: start < end):
-        position = start + kernel.lane
-        number = position.apply("min", end - 1)
-        if outgoing:
-            number = arrays["by_sender"].at(number).load("u32")
+    with kernel.each_in_row(arrays["rows"], real_atoms) as (position, inside):
+        number = arrays["by_sender"].at(position).load("u32") if outgoing else position
         sender = arrays["senders"].at(number).load("u32")
         mine = _measure(kernel, number, arrays["receivers"].at(number).load("u32") if outgoing else sender)
-        with kernel.each_lane((position < end).apply("and", sender < real_atoms)) as lane:
+        with kernel.each_lane(inside.apply("and", sender < real_atoms)) as lane:
             yield _Edge(*(kernel.from_lane(value, lane) for value in mine))
-        start.assign(start + WARP)
 
 
 def _measure(kernel: Kernel, number: Value, neighbour: Value) -> _Edge:

@@ -69,6 +69,10 @@ def _text(operand: Operand, kind: str) -> str:
     return str(operand)
 
 
+def _vector(values: Sequence[Value]) -> str:
+    return "{" + ", ".join(value.name for value in values) + "}"
+
+
 @dataclass(frozen=True)
 class Pointer:
     """An address in the device's memory. Offsets and strides count 32-bit words."""
@@ -85,8 +89,7 @@ class Pointer:
 
     def load_four(self, offset: int = 0) -> list[Value]:
         values = [self.address.kernel.register("f32") for _ in range(4)]
-        names = ", ".join(value.name for value in values)
-        self.address.kernel.write(f"ld.global.nc.v4.f32 {{{names}}}, {self._text(offset)}")
+        self.address.kernel.write(f"ld.global.nc.v4.f32 {_vector(values)}, {self._text(offset)}")
         return values
 
     def store(self, value: Value, offset: int = 0, *, where: Value | None = None) -> None:
@@ -145,6 +148,18 @@ class Kernel:
             self.write(f"bra.uni {start}")
 
     @contextmanager
+    def each_in_row(self, rows: Pointer, count: Value) -> Iterator[tuple[Value, Value]]:
+        """A loop from rows[task] to rows[task + 1], a position to a lane. Tasks from `count` on have empty rows.
+
+        Yields the position and whether it is inside the row. Lanes past the end repeat the last position.
+        """
+        start, end = (rows.at((self.task + step).apply("min", count)).load("u32") for step in (0, 1))
+        with self.repeat_while(lambda: start < end):
+            position = start + self.lane
+            yield position.apply("min", end - 1), position < end
+            start.assign(start + WARP)
+
+    @contextmanager
     def each_lane(self, condition: Value) -> Iterator[Value]:
         """A loop, taken by the whole warp, over the lanes for which `condition` holds."""
         pending = self.compute("vote.sync.ballot.b32", "u32", condition, _WHOLE_WARP)
@@ -154,11 +169,11 @@ class Kernel:
             yield lane
 
     def from_lane(self, value: Value, lane: Value) -> Value:
-        return self.compute("shfl.sync.idx.b32", value.kind, value, lane, WARP - 1, _WHOLE_WARP)
+        return self._shuffle("idx", value, lane)
 
     def warp_sum(self, value: Value) -> Value:
         for distance in (16, 8, 4, 2, 1):
-            value += self.compute("shfl.sync.bfly.b32", value.kind, value, distance, WARP - 1, _WHOLE_WARP)
+            value += self._shuffle("bfly", value, distance)
         return value
 
     def finish(self) -> Source:
@@ -167,6 +182,14 @@ class Kernel:
         head = [".version 6.0", ".target sm_50", ".address_size 64", f".visible .entry {self.name}({parameters})"]
         head += [f".reqntid {WARP}, {_WARPS_IN_BLOCK}, 1", "{", *(line for line in registers if "<0>" not in line)]
         return Source(self.name, tuple(self.arrays), "\n".join([*head, *self._lines, "  ret;", "}", ""]))
+
+    def _shuffle(self, mode: str, value: Value, lane: Operand) -> Value:
+        if value.kind != "f64":
+            return self.compute(f"shfl.sync.{mode}.b32", value.kind, value, lane, WARP - 1, _WHOLE_WARP)
+        halves, result = [self.register("u32"), self.register("u32")], self.register("f64")
+        self.write(f"mov.b64 {_vector(halves)}, {value.name}")
+        self.write(f"mov.b64 {result.name}, {_vector([self._shuffle(mode, half, lane) for half in halves])}")
+        return result
 
     def _label(self) -> str:
         self._counts["label"] += 1
