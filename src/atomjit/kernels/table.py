@@ -15,7 +15,7 @@ _COARSEST = 8
 _MOST_INTERVALS = 1024
 _SIZE_STEP = 128
 # Interpolating at the Lobatto points makes the pieces meet, and their slopes nearly the best possible.
-_NODES = np.concatenate([[-1], legendre.Legendre.basis(DEGREE).deriv().roots(), [1]])
+_NODES = np.concatenate([[-1], legendre.Legendre.basis(DEGREE).deriv().roots().real, [1]])
 _CHECKS = -np.cos(np.linspace(0, np.pi, DEGREE + 4))
 
 
