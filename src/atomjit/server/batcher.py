@@ -1,0 +1,183 @@
+"""Evaluates many clients' structures together, off the event loop.
+
+There is no timer: a batch is whatever arrived while the last one ran. Three threads share the work. The first sees
+every structure, refuses the bad ones and runs the small ones. It hands what would hold it up to the other two: large
+structures to one, and batches of a size that is not yet compiled to the other.
+"""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ase import Atoms
+
+from atomjit.server.limits import Limits
+from atomjit.server.metrics import Metrics
+from atomjit.server.queues import FairQueue
+from atomjit.structures.result import Result
+from atomjit.support.errors import StructureError, TooLargeError
+
+if TYPE_CHECKING:
+    from atomjit.potential.engine import Engine
+    from atomjit.structures.graph import Graph
+
+Outcome = Result | Exception
+
+# A structure past either runs alone, beside the small ones. A batch stops growing at either.
+SMALL_ATOMS = 256
+SMALL_EDGES = 64_000
+
+_log = logging.getLogger("uvicorn.error")
+
+
+class _Request:
+    """Collects outcomes on the event loop's thread."""
+
+    def __init__(self, size: int) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.done: asyncio.Future[None] = self.loop.create_future()
+        self.outcomes: dict[int, Outcome] = {}
+        self._size = size
+
+    def record(self, index: int, outcome: Outcome) -> None:
+        self.outcomes[index] = outcome
+        if len(self.outcomes) == self._size and not self.done.done():
+            self.done.set_result(None)
+
+
+@dataclass(frozen=True)
+class Work:
+    atoms: Atoms
+    model: str
+    engine: "Engine"
+
+
+@dataclass(frozen=True)
+class _Task:
+    work: Work
+    request: _Request
+    index: int
+
+
+class Batcher:
+    def __init__(self, limits: Limits, metrics: Metrics) -> None:
+        self._limits = limits
+        self._metrics = metrics
+        self._arrivals: FairQueue[_Task] = FairQueue()
+        self._uncompiled: FairQueue[_Task] = FairQueue()
+        self._large: FairQueue[_Task] = FairQueue()
+        for step in (self._run_arrivals, self._run_uncompiled, self._run_large):
+            threading.Thread(target=_repeat, args=(step,), name=step.__name__, daemon=True).start()
+
+    async def evaluate(self, works: Sequence[Work]) -> list[Outcome]:
+        """One outcome for each structure, in order. Cancelling this drops whatever has not started."""
+        if not works:
+            return []
+        request = _Request(len(works))
+        for index, work in enumerate(works):
+            self._enqueue(self._arrivals, _Task(work, request, index))
+        try:
+            await request.done
+        except asyncio.CancelledError:
+            for queue in (self._arrivals, self._uncompiled, self._large):
+                self._metrics.dropped.inc(queue.discard(request))
+            raise
+        return [request.outcomes[index] for index in range(len(works))]
+
+    def _enqueue(self, queue: FairQueue[_Task], task: _Task) -> None:
+        if task.request.done.cancelled():
+            self._metrics.dropped.inc()
+        else:
+            queue.put(task.request, task.work.model, task)
+
+    def _run_arrivals(self) -> None:
+        tasks, graphs = self._gather(self._arrivals)
+        if tasks and not tasks[0].work.engine.is_compiled(graphs):
+            for task in tasks:
+                self._enqueue(self._uncompiled, task)
+        else:
+            self._run(tasks, graphs)
+
+    def _run_uncompiled(self) -> None:
+        self._run(*self._gather(self._uncompiled))
+
+    def _run_large(self) -> None:
+        task = self._large.take()
+        try:
+            graph = task.work.engine.graph(task.work.atoms, max_edges=self._limits.max_edges)
+        except Exception as error:
+            _fail(task, error)
+        else:
+            self._run([task], [graph])
+
+    def _gather(self, queue: FairQueue[_Task]) -> tuple[list[_Task], list["Graph"]]:
+        """Wait for one structure, then add those for the same model that are already there."""
+        tasks: list[_Task] = []
+        graphs = []
+        atoms = edges = 0
+
+        def fits(task: _Task) -> bool:
+            room = edges < SMALL_EDGES and len(tasks) < task.work.engine.batch_structures
+            return room and atoms + len(task.work.atoms) <= SMALL_ATOMS
+
+        task: _Task | None = queue.take()
+        while task is not None:
+            atoms += len(task.work.atoms)
+            try:
+                if (graph := self._small_graph(task.work)) is None:
+                    self._enqueue(self._large, task)
+                else:
+                    tasks.append(task)
+                    graphs.append(graph)
+                    edges += len(graph.senders)
+            except Exception as error:
+                _fail(task, error)
+            task = queue.take_ready(task.work.model, fits)
+        return tasks, graphs
+
+    def _small_graph(self, work: Work) -> "Graph | None":
+        """None for a large structure, which is checked now so that a refusal does not wait behind other large ones."""
+        if len(work.atoms) <= SMALL_ATOMS:
+            try:
+                return work.engine.graph(work.atoms, max_edges=min(SMALL_EDGES, self._limits.max_edges))
+            except TooLargeError:
+                pass
+        work.engine.check(work.atoms, max_edges=self._limits.max_edges)
+        return None
+
+    def _run(self, tasks: list[_Task], graphs: list["Graph"]) -> None:
+        if not tasks:
+            return
+        try:
+            outcomes = tasks[0].work.engine.evaluate(graphs)
+        except Exception as error:
+            if len(tasks) == 1:
+                _fail(tasks[0], error)
+            else:  # find the structure at fault, and answer the others
+                for task, graph in zip(tasks, graphs, strict=True):
+                    self._run([task], [graph])
+        else:
+            self._metrics.batch_size.labels(tasks[0].work.model).observe(len(tasks))
+            _deliver(tasks, outcomes)
+
+
+def _repeat(step: Callable[[], None]) -> None:
+    while True:
+        step()
+
+
+def _fail(task: _Task, error: Exception) -> None:
+    if not isinstance(error, StructureError):
+        _log.error("%s failed on %s", task.work.model, task.work.atoms.get_chemical_formula(), exc_info=error)
+    _deliver([task], [error.with_traceback(None)])
+
+
+def _deliver(tasks: Sequence[_Task], outcomes: Sequence[Outcome]) -> None:
+    def record() -> None:
+        for task, outcome in zip(tasks, outcomes, strict=True):
+            task.request.record(task.index, outcome)
+
+    tasks[0].request.loop.call_soon_threadsafe(record)

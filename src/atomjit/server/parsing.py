@@ -1,0 +1,148 @@
+"""From a request's bytes to `Atoms`. Only the form is checked here; the engine judges the geometry."""
+
+import json
+import re
+import reprlib
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from ase import Atoms
+from ase.data import atomic_numbers
+from pydantic import BaseModel, ValidationError
+
+from atomjit.server.limits import Limits
+from atomjit.server.replies import Refusal
+from atomjit.server.schemas import Batch, Structure
+from atomjit.support.errors import StructureError, TooLargeError
+
+# The closing quote is optional so that an unterminated string is scanned once, not once for each quote inside it.
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+
+
+@dataclass(frozen=True)
+class Query:
+    atoms: Atoms
+    model: str | None
+
+
+def parse_structure(body: bytes, limits: Limits) -> Query:
+    return _query(_decode(body, limits), limits)
+
+
+def parse_batch(body: bytes, limits: Limits) -> list[Query | StructureError]:
+    document = _decode(body, limits)
+    _check_fields(document, Batch)
+    entries = document["structures"]
+    if not isinstance(entries, list):
+        raise StructureError(f"structures must be a list of what /predict takes, not {_quote(entries)}.")
+    if len(entries) > limits.max_batch:
+        raise TooLargeError(
+            f"The batch has {len(entries)} structures and this server takes {limits.max_batch} (--max-batch). "
+            "Split it into several requests."
+        )
+    queries: list[Query | StructureError] = []
+    for entry in entries:
+        try:
+            queries.append(_query(entry, limits))
+        except StructureError as error:
+            queries.append(type(error)(str(error)))  # without its traceback, which would keep the document alive
+    return queries
+
+
+def check_atom_count(count: int, limits: Limits) -> None:
+    if count > limits.max_atoms:
+        raise TooLargeError(
+            f"The structure has {count} atoms and this server takes {limits.max_atoms} (--max-atoms). "
+            "Send a smaller one, or run it locally."
+        )
+
+
+def _decode(body: bytes, limits: Limits) -> Any:
+    try:
+        text = body.decode(json.detect_encoding(body))
+        if (depth := _depth(text)) > limits.max_depth:
+            raise Refusal(
+                422,
+                f"The JSON is nested {depth} levels deep and this server takes {limits.max_depth} (--max-depth). "
+                "A structure needs 3 and a batch 5.",
+            )
+        return json.loads(text, object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise Refusal(400, f"The body is not valid JSON: {error}. /docs has an example.") from None
+
+
+def _depth(text: str) -> int:
+    steps = _STRING.sub("", text).encode().translate(_DEPTH_STEPS, _NOT_BRACKETS)
+    return int(np.frombuffer(steps, np.int8).cumsum(dtype=np.int32).max(initial=0))
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        [(name, _)] = Counter(name for name, _ in pairs).most_common(1)
+        raise ValueError(f"the field {_quote(name)} is given more than once")
+    return fields
+
+
+def _query(document: Any, limits: Limits) -> Query:
+    _check_fields(document, Structure)
+    if isinstance(document["positions"], list):
+        check_atom_count(len(document["positions"]), limits)
+    if document["positions"] == []:
+        raise StructureError("The structure has no atoms. Give at least one row of positions.")
+    try:
+        structure = Structure.model_validate(document)
+    except ValidationError as error:
+        raise StructureError(_explain(error)) from None
+    numbers = _atomic_numbers(structure)
+    if len(numbers) != len(structure.positions):
+        given = "symbols" if structure.symbols else "numbers"
+        raise StructureError(
+            f"There are {len(numbers)} {given} but {len(structure.positions)} positions. Give one of each per atom."
+        )
+    pbc = structure.cell is not None if structure.pbc is None else structure.pbc
+    return Query(Atoms(numbers=numbers, positions=structure.positions, cell=structure.cell, pbc=pbc), structure.model)
+
+
+def _check_fields(document: Any, shape: type[BaseModel]) -> None:
+    fields = shape.model_fields
+    if not isinstance(document, dict):
+        raise StructureError(f"Expected a JSON object with the fields {', '.join(fields)}, not {_quote(document)}.")
+    for name in document:
+        if name not in fields:
+            raise StructureError(f"Unknown field {_quote(name)}. The fields are {', '.join(fields)}.")
+    for name, field in fields.items():
+        if field.is_required() and name not in document:
+            raise StructureError(f"The field {name!r} is missing. It holds {field.description}.")
+
+
+def _atomic_numbers(structure: Structure) -> list[int]:
+    if structure.numbers is not None and structure.symbols is None:
+        return structure.numbers
+    if structure.symbols is None or structure.numbers is not None:
+        raise StructureError("Name the atoms with either numbers or symbols: exactly one of the two.")
+    for index, symbol in enumerate(structure.symbols):
+        if symbol not in atomic_numbers:
+            raise StructureError(f"symbols[{index}] is {_quote(symbol)}, which is no element. Write it like 'Si'.")
+    return [atomic_numbers[symbol] for symbol in structure.symbols]
+
+
+def _explain(error: ValidationError) -> str:
+    fault = error.errors(include_url=False)[0]
+    name, *inner = fault["loc"]
+    place = str(name) + "".join(f"[{index}]" for index in inner if isinstance(index, int))
+    expected = Structure.model_fields[str(name)].description
+    return f"{place} is {_quote(fault['input'])}: {fault['msg'].lower()}. {name} holds {expected}."
+
+
+def _quote(value: Any) -> str:
+    """A short excerpt, however large the value."""
+    if value is None or isinstance(value, bool):
+        return json.dumps(value)
+    shortener = reprlib.Repr()
+    shortener.maxlevel = 2
+    return shortener.repr(value)

@@ -1,0 +1,51 @@
+"""What the server says: results, and refusals as `{"error": "cause and remedy"}`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic_core import to_json
+from starlette.responses import Response
+
+from atomjit.structures.result import Result
+from atomjit.support.errors import ModelError, StructureError, TooLargeError
+
+RETRY_SOON = {"Retry-After": "1"}
+
+
+class Refusal(Exception):
+    """A request that is answered with an error."""
+
+    def __init__(self, status: int, message: str, headers: Mapping[str, str] | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.headers = headers
+
+    def response(self) -> Response:
+        return json_response(error_fields(self), self.status, self.headers)
+
+
+def refusal_for(error: Exception) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    for kind, status in ((TooLargeError, 413), (StructureError, 422), (ModelError, 404)):
+        if isinstance(error, kind):
+            return Refusal(status, str(error))
+    return Refusal(500, "The server failed on this structure. Its log has the details; please report them.")
+
+
+def json_response(content: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(to_json(content), status, headers, media_type="application/json")
+
+
+def error_fields(error: Exception) -> dict[str, str]:
+    # A message may quote the request, and JSON can spell half a surrogate pair, which UTF-8 cannot.
+    return {"error": str(refusal_for(error)).encode(errors="backslashreplace").decode()}
+
+
+def result_fields(result: Result) -> dict[str, Any]:
+    return {
+        "energy": float(result.energy),
+        "energies": None if result.energies is None else result.energies.tolist(),
+        "forces": result.forces.tolist(),
+        "stress": None if result.stress is None else result.stress.tolist(),
+    }
