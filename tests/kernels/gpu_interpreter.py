@@ -41,8 +41,9 @@ OPERATIONS = {
 def launch(source, tasks, slabs, inputs, outputs):
     """Stands in for `ptx.launch`."""
 
-    def run(*arrays):
-        arrays = [*map(np.ascontiguousarray, arrays), *(np.full(out.shape, np.nan, out.dtype) for out in outputs)]
+    def run(*words):
+        arrays = [np.array(array).ravel().view(given.dtype) for array, given in zip(words, operands, strict=True)]
+        arrays += [np.full(output.size, np.nan, output.dtype) for output in outputs]
         written = [np.zeros(array.size, bool) for array in arrays]
         instructions, labels, constants, warps = decode(source.text)
         for task, slab in np.ndindex(-(-tasks // warps) * warps, slabs):
@@ -50,9 +51,17 @@ def launch(source, tasks, slabs, inputs, outputs):
             registers = {name: np.full(32, value, np.uint32) for name, value in special.items()}
             with np.errstate(all="ignore"):
                 run_warp(instructions, labels, {**constants, **registers, "%tid.x": LANES}, arrays, written)
-        return arrays[-len(outputs) :]
+        return [
+            array.view(np.uint32).reshape(shape.shape)
+            for array, shape in zip(arrays[len(words) :], shapes, strict=True)
+        ]
 
-    return jax.pure_callback(run, list(outputs), *(inputs[name] for name in source.arrays[: -len(outputs)]))
+    # Arrays cross as 32-bit words, because a callback may run on a thread where JAX would round float64.
+    as_words = functools.partial(jax.lax.bitcast_convert_type, new_dtype=np.uint32)
+    operands = [inputs[name] for name in source.arrays[: -len(outputs)]]
+    shapes = [jax.eval_shape(as_words, output) for output in outputs]
+    results = jax.pure_callback(run, shapes, *map(as_words, operands))
+    return [jax.lax.bitcast_convert_type(words, output.dtype) for words, output in zip(results, outputs, strict=True)]
 
 
 @functools.cache
@@ -108,11 +117,11 @@ def run_warp(instructions, labels, registers, arrays, written):
         elif opcode.startswith("ld.global"):
             array, index = locate(*words[-2:], kind, len(words) - 2)
             for i, name in enumerate(words[:-2]):
-                registers[name] = arrays[array].reshape(-1).view(kind)[index + i]
+                registers[name] = arrays[array].view(kind)[index + i]
         else:
             assert opcode == "st.global"
             array, index = locate(*words[:2], kind)
             lanes = registers[guard] if guard else slice(None)
             assert not written[array][index[lanes]].any() and len(set(index[lanes])) == len(index[lanes])
             written[array][index[lanes]] = True
-            arrays[array].reshape(-1).view(kind)[index[lanes]] = registers[words[2]][lanes]
+            arrays[array].view(kind)[index[lanes]] = registers[words[2]][lanes]

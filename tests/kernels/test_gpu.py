@@ -23,14 +23,15 @@ from atomjit.kernels.table import LOOKUP_CELLS, tabulate
 from atomjit.support.errors import ModelError
 
 CUTOFF = 6.0
+QUICK_COMPILATION = {"xla_backend_optimization_level": 0}
 HAS_GPU = jax.default_backend() == "gpu"
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs an NVIDIA GPU")
 
 NEQUIX = "128x0e+64x1o+32x2e+32x3o"
 LAYERS = {  # inputs, outputs, the harmonics' degree, and whether the inputs need a gradient
-    "first": ("40x0e", "8x0e+5x1o+3x2e+2x3o", 3, False),
-    "middle": ("33x0e+7x1o+3x2e+1x3o", "6x0e+4x1o+3x2e+2x3o", 3, True),
-    "last": ("32x0e+5x1o+3x2e", "9x0e", 2, True),
+    "first": ("40x0e", "8x0e+5x1o+3x2e", 2, False),
+    "middle": ("33x0e+7x1o+3x2e", "6x0e+4x1o", 2, True),
+    "last": ("32x0e+1x3o", "9x0e", 3, True),
     "unused blocks": ("3x0o+4x1o", "2x4e+3x1e+2x0e", 1, True),
     "constant harmonics": ("3x0e", "2x0e", 0, True),
 }
@@ -125,9 +126,6 @@ def reference(case):
     return outputs, [by_x * spec.input_gradient for by_x in by_xs], by_vectors
 
 
-QUICK_COMPILATION = {"xla_backend_optimization_level": 0}
-
-
 def with_gradients(function, xs, vectors, cotangents):
     outputs, pull_back = jax.vjp(function, xs, vectors)
     return outputs, *pull_back(cotangents)
@@ -161,9 +159,9 @@ def test_gradient_of_skipped_edges_is_exactly_zero(monkeypatch):
 
 
 @pytest.mark.parametrize("ordered", [False, True])
-@pytest.mark.parametrize("interpreted", [True, pytest.param(False, marks=needs_gpu)])
-def test_segments_are_summed_in_float64_and_apart(ordered, interpreted, monkeypatch):
-    if interpreted:
+@pytest.mark.parametrize("where", ["interpreter", pytest.param("card", marks=needs_gpu)])
+def test_segments_are_summed_in_float64_and_apart(ordered, where, monkeypatch):
+    if where == "interpreter":
         monkeypatch.setattr(ptx, "launch", gpu_interpreter.launch)
     random, rows = np.random.default_rng(0), np.cumsum([0, 1, 0, 32, 33, 5, 100])
     values = random.normal(size=(rows[-1] + 4, 3))
@@ -177,12 +175,12 @@ def test_segments_are_summed_in_float64_and_apart(ordered, interpreted, monkeypa
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs NVIDIA's compiler")
 @pytest.mark.parametrize("write", [generate.forward, generate.backward])
-def test_kernels_compile_for_a_card_into_registers_and_without_atomics(write, tmp_path):
+def test_kernels_compile_into_registers_and_without_atomics(write, tmp_path):
     text = write(make_spec(*FULL_SIZE["nequix middle"])).text
     (tmp_path / "kernel.ptx").write_text(text)
     command = ["nvcc", "-cubin", "-arch=sm_90", "-Xptxas=-v", "kernel.ptx"]
     report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
-    assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= 16
+    assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= 16  # a few are the compiler's choice
     assert not {"atom", "red"} & {word.partition(".")[0] for word in text.split()}
 
 

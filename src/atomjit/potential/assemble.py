@@ -5,6 +5,8 @@ import pickle
 import warnings
 from dataclasses import astuple, replace
 
+from jax.errors import JaxRuntimeError
+
 from atomjit.potential.engine import Engine
 from atomjit.potential.executables import code_version, machine_key
 from atomjit.potential.network import Network
@@ -51,7 +53,7 @@ def assemble(program: Program, key: str | None, settings: Settings) -> tuple[Eng
         return _checked(program, key, settings, fused=False)
     try:
         engine, report = _checked(program, key, settings, fused=True)
-    except ModelError as error:
+    except (ModelError, JaxRuntimeError) as error:  # the second where a GPU's driver refuses the kernels
         if settings.kernel == "fused":
             raise
         fallback = _checked(program, key, settings, fused=False)

@@ -53,4 +53,5 @@ def make_step(network: Network, cutoff: float) -> jax.stages.Wrapped:
         shortest = (vectors**2).sum(axis=1).min(initial=cutoff**2)
         return StepResult(forces, virials.reshape(cells.shape), jnp.append(energies, shortest))
 
-    return jax.jit(step, donate_argnames=("positions", "cells"), keep_unused=True)
+    options = gpu.COMPILER_OPTIONS if network.fused_on_gpu else None
+    return jax.jit(step, donate_argnames=("positions", "cells"), keep_unused=True, compiler_options=options)

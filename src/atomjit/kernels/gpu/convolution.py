@@ -15,6 +15,15 @@ from atomjit.support.errors import ModelError
 Convolve = Callable[[Sequence[Array], Sequence[Array], Array, Edges], list[Array]]
 
 
+# For a step that calls the kernels. Its matrix products are small, so timing candidates for them would only slow each
+# compilation and let the last bits differ between two; merging them adds copies and launches.
+COMPILER_OPTIONS = {
+    "xla_gpu_autotune_level": 0,
+    "xla_gpu_enable_triton_gemm": False,
+    "xla_gpu_dot_merger_threshold_mb": 0,
+}
+
+
 def bind(spec: Spec) -> Convolve:
     """`convolve(packed, xs, vectors, edges)` in float32, with gradients for `xs` and `vectors`."""
     if not _has_nvidia_gpu():

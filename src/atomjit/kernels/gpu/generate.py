@@ -6,7 +6,7 @@ atom's edges. So every number has one writer, and is added up in a fixed order.
 
 import functools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -83,7 +83,7 @@ def forward(spec: Spec) -> Source:
                     rows[row].assign(rows[row] + weight * value)
         for places, rows in zip(slab.messages(kernel.task), totals, strict=True):
             _store(places, rows)
-    return kernel.finish()
+    return kernel.finish(_registers(layout))
 
 
 @functools.cache
@@ -105,7 +105,15 @@ def backward(spec: Spec) -> Source:
             gradients = [_load(places) for places in slab.messages(kernel.task)]
             with _each_edge(kernel, outgoing=False) as edge:
                 _pull_back(spec, slab, edge, _load(slab.features("x", edge.neighbour)), gradients, [])
-    return kernel.finish()
+    return kernel.finish(_registers(layout))
+
+
+def _registers(layout: Layout) -> int:
+    """Enough for the widest block's rows, twice over, beside an edge's geometry and the addresses."""
+    rows: Counter[int] = Counter()
+    for path, *_ in layout.paths:
+        rows[path.source] += layout.messages[path.target].rows
+    return 64 + 2 * max(rows.values())
 
 
 def _pull_back(

@@ -15,10 +15,14 @@ import jax
 import numpy as np
 
 from atomjit.kernels.spec import Array
+from atomjit.support.cache import digest
 
 WARP = 32
 _WHOLE_WARP = 0xFFFFFFFF
 _WARPS_IN_BLOCK = 4
+_REGISTERS_IN_CORE = 65536
+_FEWEST_REGISTERS = 64  # some cards hold only 1,024 threads on a core
+_HEADER = ".version 6.0\n.target sm_50\n.address_size 64"  # old enough for every driver and card that JAX supports
 _WORD = 4  # bytes
 _REGISTER_PREFIXES = {"pred": "%p", "u32": "%r", "u64": "%a", "f32": "%f", "f64": "%d"}
 
@@ -176,12 +180,15 @@ class Kernel:
             value += self._shuffle("bfly", value, distance)
         return value
 
-    def finish(self) -> Source:
-        parameters = ", ".join(f".param .u64 {array}" for array in self.arrays)
-        registers = [f"  .reg .{kind} {prefix}<{self._counts[kind]}>;" for kind, prefix in _REGISTER_PREFIXES.items()]
-        head = [".version 6.0", ".target sm_50", ".address_size 64", f".visible .entry {self.name}({parameters})"]
-        head += [f".reqntid {WARP}, {_WARPS_IN_BLOCK}, 1", "{", *(line for line in registers if "<0>" not in line)]
-        return Source(self.name, tuple(self.arrays), "\n".join([*head, *self._lines, "  ret;", "}", ""]))
+    def finish(self, registers: int) -> Source:
+        """`registers` is how many a lane can put to use. Left to itself, the driver saves them by delaying loads."""
+        blocks = max(_REGISTERS_IN_CORE // (max(registers, _FEWEST_REGISTERS) * WARP * _WARPS_IN_BLOCK), 1)
+        lines = [f"({', '.join(f'.param .u64 {array}' for array in self.arrays)})"]
+        lines += [f".reqntid {WARP}, {_WARPS_IN_BLOCK}, 1", f".minnctapersm {blocks}", "{"]
+        lines += [f"  .reg .{kind} {prefix}<{self._counts[kind] + 1}>;" for kind, prefix in _REGISTER_PREFIXES.items()]
+        body = "\n".join([*lines, *self._lines, "  ret;", "}", ""])
+        name = f"{self.name}_{digest(body)[:8]}"  # tells the layers apart in a profile
+        return Source(name, tuple(self.arrays), f"{_HEADER}\n.visible .entry {name}{body}")
 
     def _shuffle(self, mode: str, value: Value, lane: Operand) -> Value:
         if value.kind != "f64":

@@ -33,4 +33,4 @@ def _source(width: int, ordered: bool) -> ptx.Source:
         place, first = arrays["sums"].at(kernel.task, words * width), kernel.lane < 1
         for column, total in enumerate(totals):
             place.store(kernel.warp_sum(total), words * column, where=first)
-    return kernel.finish()
+    return kernel.finish(registers=16 + 2 * words * width)
