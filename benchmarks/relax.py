@@ -23,6 +23,7 @@ import ase.io
 import numpy as np
 from ase.filters import FrechetCellFilter
 from ase.optimize import FIRE
+from threadpoolctl import ThreadpoolController
 
 import atomjit
 from atomjit.structures.reading import read_structures
@@ -39,7 +40,9 @@ def relax_with_ase(structures, calculator):
         atoms = given.copy()
         atoms.calc = calculator
         optimizer = FIRE(FrechetCellFilter(atoms), logfile=None)
-        optimizer.run(fmax=0.05, steps=500)
+        # Spinning BLAS threads, woken by the filter's 3 × 3 matrices, would slow the peer and flatter us.
+        with ThreadpoolController().select(internal_api="openblas").limit(limits=1):
+            optimizer.run(fmax=0.05, steps=500)
         outcomes.append((atoms.get_potential_energy() / len(atoms), optimizer.nsteps))
     return np.array(outcomes)
 

@@ -1,5 +1,7 @@
+import json
 import subprocess
 import sys
+from pathlib import Path
 
 import ase.io
 import numpy as np
@@ -14,21 +16,7 @@ from atomjit.workflows.phonons import distinct_atoms, force_constants, set_up
 
 pytestmark = pytest.mark.filterwarnings("ignore:Set OLD_ERROR_HANDLING")
 
-# In a process of its own, because importing sevenn changes global state.
-AUTHORS = """
-import sys, ase, numpy, phonopy
-from sevenn.calculator import SevenNetCalculator
-phonon = phonopy.load(sys.argv[1])
-phonon.generate_displacements(distance=0.01, is_plusminus=True)
-calculator = SevenNetCalculator("7net-0", device="cpu")
-phonon.forces = [
-    calculator.get_forces(ase.Atoms(cell.numbers, cell.positions, cell=cell.cell, pbc=True))
-    for cell in phonon.supercells_with_displacements
-]
-phonon.produce_force_constants()
-phonon.run_mesh([8, 8, 8], is_gamma_center=True)
-numpy.save(sys.argv[2], phonon.mesh.frequencies)
-"""
+BENCHMARK = Path(__file__).parents[2] / "benchmarks" / "phonons.py"
 
 
 def run(atoms, folder, *options):
@@ -36,18 +24,19 @@ def run(atoms, folder, *options):
     return main(["phonons", str(folder / "in.extxyz"), "--output", str(folder / "out"), *options])
 
 
-def test_silicon_matches_finite_displacements_with_the_authors_calculator(sevennet, tmp_path, capsys):
+def test_silicon_matches_finite_displacements_with_the_authors_calculator(sevennet, tmp_path):
+    """In a process of its own, because importing sevenn changes global state."""
+    subprocess.run([sys.executable, BENCHMARK, "--output", tmp_path], check=True)
+    assert json.loads((tmp_path / "sevennet-0" / "comparison.json").read_text())["largest difference (THz)"] < 0.05
+
+
+def test_noisy_strained_crystal_is_relaxed_and_every_file_written(sevennet, tmp_path, capsys):
     atoms = bulk("Si", a=5.3, cubic=True)
     atoms.rattle(5e-4)
     assert run(atoms, tmp_path, "--supercell", "2", "2", "2") == 0
     printed = capsys.readouterr().out
     assert "Fd-3m" in printed and "1 distinct atom(s) in a supercell of 64" in printed and "No imaginary" in printed
-    saved = tmp_path / "out" / "phonopy_params.yaml"
-    subprocess.run([sys.executable, "-c", AUTHORS, saved, tmp_path / "theirs.npy"], check=True)
-    phonon = phonopy.load(saved)
-    phonon.run_mesh([8, 8, 8], is_gamma_center=True)
-    assert phonon.mesh.frequencies == pytest.approx(np.load(tmp_path / "theirs.npy"), abs=0.05)
-
+    assert phonopy.load(tmp_path / "out" / "phonopy_params.yaml").force_constants.shape == (2, 64, 3, 3)
     assert np.abs(ase.io.read(tmp_path / "out" / "relaxed.extxyz").get_stress()).max() < 1e-4
     hottest = yaml.safe_load((tmp_path / "out" / "thermal_properties.yaml").read_text())["thermal_properties"][-1]
     assert 0.97 < hottest["heat_capacity"] / (2 * 3 * 8.3145) < 1  # Dulong and Petit

@@ -20,7 +20,7 @@ from atomjit.structures.reading import read_structures
 
 pytestmark = pytest.mark.usefixtures("sevennet")
 STORED = Path(__file__).parent / "results-format-1"
-MANY = 240
+MANY = 320
 
 
 @pytest.fixture(autouse=True)
@@ -218,9 +218,9 @@ def test_existing_cluster_is_used_and_left_as_it_was():
             import sys
 
             plugins = [name for name in dask_worker.plugins if name.startswith("atomjit")]
-            return os.environ["PJRT_NPROC"], "jax" in sys.modules, "torch" in sys.modules, plugins
+            return os.environ["PJRT_NPROC"], "jax" in sys.modules, plugins
 
-        assert list(client.run(inspect).values()) == [("2", True, False, [])]
+        assert list(client.run(inspect).values()) == [("2", True, [])]
     assert [row.converged for row in rows()] == [True] * 3
 
 

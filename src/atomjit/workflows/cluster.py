@@ -7,11 +7,12 @@ import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import islice
+from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ase import Atoms
 from dask.system import CPU_COUNT
-from distributed import Client, Future, KilledWorker, LocalCluster, WorkerPlugin, get_worker, wait
+from distributed import Client, Future, KilledWorker, LocalCluster, WorkerPlugin, get_worker
 from distributed.client import FutureCancelledError
 
 from atomjit.support.threads import configure_process
@@ -83,12 +84,18 @@ def relax_on_cluster(
 ) -> Iterator[list[tuple[Key, Relaxation]]]:
     """As `relax_stream`. With `threads` None, each worker uses as many as Dask gave it."""
     model = _Model(potential, threads)
-    client.register_plugin(model, name=model.name)
+    try:
+        client.register_plugin(model, name=model.name)
+    except ImportError as error:
+        raise WorkflowError(f"A worker cannot run atomjit ({error}). Install it there, in this version.") from error
+    done: SimpleQueue[Future] = SimpleQueue()
     running: dict[Future, list[tuple[Key, Atoms]]] = {}
 
     def submit(chunk: list[tuple[Key, Atoms]]) -> None:
         bare = [atoms.copy() for _, atoms in chunk]  # without the input's calculator
-        running[client.submit(_relax_chunk, bare, model.name, settings, pure=False)] = chunk
+        future = client.submit(_relax_chunk, bare, model.name, settings, pure=False)
+        running[future] = chunk
+        future.add_done_callback(done.put)
 
     waiting, sent, exhausted = iter(structures), 0, False
     try:
@@ -100,7 +107,7 @@ def relax_on_cluster(
                     submit(chunk)
                 sent, exhausted = sent + len(chunk), not chunk
             finished: list[tuple[Key, Relaxation]] = []
-            for future in _done(running):
+            for future in _next_done(done):
                 chunk = running.pop(future)
                 try:
                     finished += zip([key for key, _ in chunk], future.result(), strict=True)
@@ -122,10 +129,9 @@ def relax_on_cluster(
             client.unregister_worker_plugin(model.name)
 
 
-def _done(futures: Iterable[Future]) -> list[Future]:
-    """Those that finish within a second."""
-    pending = list(futures)
+def _next_done(done: "SimpleQueue[Future]") -> list[Future]:
+    """One that is done or finishes within a second, or none."""
     try:
-        return list(wait(pending, timeout=1, return_when="FIRST_COMPLETED").done) if pending else []
-    except TimeoutError:
+        return [done.get(timeout=1)]
+    except Empty:
         return []

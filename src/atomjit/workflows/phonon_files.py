@@ -22,7 +22,7 @@ def write_phonons(phonon: Phonopy, spectrum: Spectrum, folder: Path, title: str)
     bands, states = figure.subplots(1, 2, sharey=True, width_ratios=[4, 1])
     _draw_bands(bands, spectrum.bands)
     states.fill_betweenx(spectrum.states.frequency_points, spectrum.states.dos, color="C0", alpha=0.6)
-    states.set(xlabel="States a THz", xlim=(0, None))
+    states.set(xlabel="States/THz", xlim=(0, None))
     figure.suptitle(title, parse_math=False)
     figure.savefig(folder / "phonons.png", dpi=130)
 

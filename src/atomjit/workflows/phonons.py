@@ -15,6 +15,7 @@ from phonopy.phonon.band_structure import BandStructure
 from phonopy.phonon.dos import TotalDos
 from phonopy.phonon.thermal_properties import ThermalProperties
 from phonopy.structure.atoms import PhonopyAtoms
+from phonopy.structure.cells import guess_primitive_matrix
 
 from atomjit.support.errors import StructureError
 from atomjit.workflows.settings import Settings, WorkflowError
@@ -73,7 +74,8 @@ def set_up(atoms: Atoms, repeats: list[int] | None) -> Phonopy:
     mass_of = dict(zip(atoms.numbers, atoms.get_masses(), strict=True))
     masses = [mass_of[number] for number in numbers] if atoms.has("masses") else None
     unit = PhonopyAtoms(numbers=numbers, cell=cell, scaled_positions=fractions, masses=masses)
-    return Phonopy(unit, supercell_matrix=np.diag(repeats), primitive_matrix="auto", symprec=_EXACT)
+    primitive = guess_primitive_matrix(unit, symprec=_EXACT)
+    return Phonopy(unit, supercell_matrix=np.diag(repeats), primitive_matrix=primitive, symprec=_EXACT)
 
 
 def distinct_atoms(phonon: Phonopy) -> np.ndarray:
