@@ -66,8 +66,8 @@ def time_steps(atoms) -> list[float]:
     def run(most: int, seconds: float, least: int) -> list[float]:
         times: list[float] = []
         while len(times) < least or (len(times) < most and sum(times) < seconds):
-            atoms.rattle(1e-3, rng=random)
             start = time.perf_counter()
+            atoms.rattle(1e-3, rng=random)
             atoms.get_potential_energy(), atoms.get_forces(), atoms.get_stress()
             times.append(time.perf_counter() - start)
         return times
