@@ -76,3 +76,20 @@ class Edges(NamedTuple):
     by_sender: Array = None  # [edges] int32; the edges ordered by sender, on GPUs only
     sender_rows: Array = None  # [atoms + 1] int32; as `rows`, into `by_sender`
     receivers: Array = None  # [edges] int32, on GPUs only
+
+
+class Step(NamedTuple):
+    """One operation on an atom's [rows, channels] features. Operands broadcast."""
+
+    op: str  # input, fixed_input (no gradient), constant, slice, sum, matmul, or an elementwise operator
+    inputs: tuple[int, ...]  # earlier steps
+    block: Block  # of the result
+    start: tuple[int, int] = (0, 0)  # a slice's first row and channel
+
+
+@dataclass(frozen=True)
+class Atomwise:
+    """Layers in which atoms do not meet: the gates, norms and linear layers between two convolutions."""
+
+    steps: tuple[Step, ...]
+    outputs: tuple[int, ...]

@@ -2,21 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from numpy.polynomial import legendre, polynomial
 
-DEGREE = 3
+DEGREE = 3  # on a GPU, where a piece is then one load
+CPU_DEGREE = 4  # half the intervals, so that the table stays in the cache
 SHORTEST = 0.09  # Å, just below the distance at which atoms count as overlapping
 LOOKUP_CELLS = 4096  # the narrowest interval is one cell
-TOLERANCE = 2e-5  # root-mean-square error of the slope, relative to the function's size per Å
+TOLERANCE = 1e-5  # root-mean-square error of the slope, relative to the function's size per Å
 
 _COARSEST = 8
 _MOST_INTERVALS = 1024
-_SIZE_STEP = 128
-# Interpolating at the Lobatto points makes the pieces meet, and their slopes nearly the best possible.
-_NODES = np.concatenate([[-1], legendre.Legendre.basis(DEGREE).deriv().roots().real, [1]])
-_CHECKS = -np.cos(np.linspace(0, np.pi, DEGREE + 4))
+_SIZE_STEP = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,15 +26,15 @@ class Table:
     lookup: np.ndarray  # [LOOKUP_CELLS + 1] int32; clamp the index to its last entry
     centre: np.ndarray  # [intervals] Å
     stretch: np.ndarray  # [intervals] 1/Å
-    coefficients: np.ndarray  # [intervals, DEGREE + 1, columns]
+    coefficients: np.ndarray  # [intervals, degree + 1, columns]
 
     def __call__(self, r: np.ndarray) -> np.ndarray:
         k = self.lookup[np.minimum((r * self.scale).astype(int), LOOKUP_CELLS)]
-        powers = polynomial.polyvander((r - self.centre[k]) * self.stretch[k], DEGREE)
+        powers = polynomial.polyvander((r - self.centre[k]) * self.stretch[k], self.coefficients.shape[1] - 1)
         return np.einsum("en,enc->ec", powers, self.coefficients[k])
 
 
-def tabulate(radial: Callable[[np.ndarray], np.ndarray], cutoff: float) -> Table | None:
+def tabulate(radial: Callable[[np.ndarray], np.ndarray], cutoff: float, degree: int = DEGREE) -> Table | None:
     """Tabulate `radial` ([n] distances to [n, columns], float64), or return None if it is too rough for a table."""
     cell = cutoff / LOOKUP_CELLS
     typical = _size(radial(np.linspace(0.3, 0.7, 32) * cutoff))
@@ -45,7 +44,7 @@ def tabulate(radial: Callable[[np.ndarray], np.ndarray], cutoff: float) -> Table
     while len(pending):
         if len(pieces) + len(pending) > _MOST_INTERVALS:
             return None
-        coefficients, slope_error, size = _fit(radial, pending * cell, cutoff)
+        coefficients, slope_error, size = _fit(radial, pending * cell, cutoff, degree)
         excess = slope_error / (TOLERANCE * np.maximum(size, typical) + np.finfo(float).tiny)
         widths = pending[:, 1] - pending[:, 0]
         # Where the curvature jumps, the error falls only as fast as the width, so the narrowest get some slack.
@@ -53,9 +52,9 @@ def tabulate(radial: Callable[[np.ndarray], np.ndarray], cutoff: float) -> Table
         if not np.isfinite(excess).all() or (widths[~good] == 1).any():
             return None
         pieces += [(first, last, fit) for (first, last), fit in zip(pending[good], coefficients[good], strict=True)]
-        parts = np.clip(np.ceil(excess[~good] ** (1 / DEGREE)), 2, 4).astype(int)
+        parts = np.clip(np.ceil(excess[~good] ** (1 / degree)), 2, 4).astype(int)
         cuts = [np.unique(np.linspace(*ends, n + 1).astype(int)) for ends, n in zip(pending[~good], parts, strict=True)]
-        pending = np.array([pair for cut in cuts for pair in zip(cut[:-1], cut[1:], strict=True)], dtype=int)
+        pending = np.array([pair for cut in cuts for pair in pairwise(cut)], dtype=int)
     return _assemble(sorted(pieces, key=lambda piece: piece[0]), cell)
 
 
@@ -63,15 +62,18 @@ def _size(values: np.ndarray) -> np.ndarray:
     return np.sqrt(np.mean(values**2, axis=(-2, -1)))
 
 
-def _fit(radial: Callable, ends: np.ndarray, cutoff: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _fit(radial: Callable, ends: np.ndarray, cutoff: float, degree: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each interval's coefficients, slope error against an interpolant three degrees higher, and size."""
+    # Interpolating at the Lobatto points makes the pieces meet, and their slopes nearly the best possible.
+    nodes = np.concatenate([[-1], legendre.Legendre.basis(degree).deriv().roots().real, [1]])
+    checks = -np.cos(np.linspace(0, np.pi, degree + 4))
     centre, half = ends.mean(axis=1, keepdims=True), np.diff(ends) / 2
-    r = np.minimum(centre + half * np.concatenate([_NODES, _CHECKS]), np.nextafter(cutoff, 0))
+    r = np.minimum(centre + half * np.concatenate([nodes, checks]), np.nextafter(cutoff, 0))
     values = radial(r.ravel()).reshape(*r.shape, -1)
-    fit = np.linalg.inv(polynomial.polyvander(_NODES, DEGREE)) @ values[:, : len(_NODES)]
-    error = np.linalg.inv(polynomial.polyvander(_CHECKS, len(_CHECKS) - 1)) @ values[:, len(_NODES) :]
-    error[:, : DEGREE + 1] -= fit
-    slope_error = polynomial.polyvander(_CHECKS, len(_CHECKS) - 2) @ polynomial.polyder(error, axis=1)
+    fit = np.linalg.inv(polynomial.polyvander(nodes, degree)) @ values[:, : len(nodes)]
+    error = np.linalg.inv(polynomial.polyvander(checks, len(checks) - 1)) @ values[:, len(nodes) :]
+    error[:, : degree + 1] -= fit
+    slope_error = polynomial.polyvander(checks, len(checks) - 2) @ polynomial.polyder(error, axis=1)
     return fit, _size(slope_error) / half[:, 0], _size(values)
 
 

@@ -19,18 +19,19 @@ from atomjit.support.cache import cached, digest
 from atomjit.support.errors import ConversionError, ModelError
 
 
-def planned(program: Program, key: str | None, tables: bool) -> Plan:
+def planned(program: Program, key: str | None, tables: bool, for_cpu: bool = False) -> Plan:
     """`key` names the program in the cache on disk. With None, nothing is kept."""
     if key is None:
-        return optimise(program, tables)
-    name = digest(key, code_version(), str(tables))
-    return pickle.loads(cached("plans", name, lambda: pickle.dumps(optimise(program, tables))))
+        return optimise(program, tables, for_cpu)
+    name = digest(key, code_version(), str((tables, for_cpu)))
+    return pickle.loads(cached("plans", name, lambda: pickle.dumps(optimise(program, tables, for_cpu))))
 
 
 def _checked(program: Program, key: str | None, settings: Settings, fused: bool) -> tuple[Engine, Report]:
     device = settings.device
     tables = fused and settings.dtype == "float32" and device.platform in ("cpu", "gpu")
-    engine = Engine(program, Network(planned(program, key, tables), settings.dtype, device, fused), device)
+    plan = planned(program, key, tables, for_cpu=tables and device.platform == "cpu")
+    engine = Engine(program, Network(plan, settings.dtype, device, fused), device)
 
     def check() -> bytes:
         report = describe(engine, compare_with_probes(engine))

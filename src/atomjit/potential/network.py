@@ -9,13 +9,13 @@ import jax
 import numpy as np
 
 from atomjit.kernels import gpu, xla
-from atomjit.kernels.cpu import binding as cpu
+from atomjit.kernels.cpu import atomwise
+from atomjit.kernels.cpu import convolution as cpu
 from atomjit.kernels.spec import Array, Edges
 from atomjit.program.evaluate import JAX, evaluate
 from atomjit.program.graph import FLOAT, Counts, Node, ordered, unflatten
-from atomjit.program.passes.mixing import Convolution
 from atomjit.program.plan import Plan
-from atomjit.structures.padding import Topology
+from atomjit.structures.padding import Topology, is_padded
 from atomjit.support.cache import digest
 
 
@@ -23,10 +23,14 @@ from atomjit.support.cache import digest
 class _Kernel:
     name: str
     operands: Any
-    call: Callable  # (operands, xs, per_edge, edges)
+    call: Callable
 
 
-def _choose_kernel(convolution: Convolution, dtype: str, platform: str, fused: bool) -> _Kernel:
+def _choose_kernel(node: Node, dtype: str, platform: str, fused: bool) -> _Kernel:
+    if node.op == "atomwise":
+        layers = node.attrs["layers"]
+        return _Kernel("fused CPU kernel", atomwise.pack(layers.spec, layers.constants), atomwise.bind(layers.spec))
+    convolution = node.attrs["convolution"]
     spec, table, mixing = convolution.spec, convolution.table, convolution.mixing
     if fused and platform == "cpu":
         operands = cpu.pack(spec, table, mixing, dtype)
@@ -48,18 +52,17 @@ class Network:
     def __init__(self, plan: Plan, dtype: str, device: Any, fused: bool) -> None:
         self.output, self.dtype, self.offsets = unflatten(plan.records), dtype, plan.offsets
         nodes = ordered(self.output)
-        convolutions = [node for node in nodes if node.op == "convolve"]
+        kernels = [node for node in nodes if node.op in ("convolve", "atomwise")]
         with ThreadPoolExecutor() as pool:  # the first use of each runs a compiler
-            jobs = [
-                pool.submit(_choose_kernel, n.attrs["convolution"], dtype, device.platform, fused) for n in convolutions
-            ]
-        self._kernels = {node: job.result() for node, job in zip(convolutions, jobs, strict=True)}
+            jobs = [pool.submit(_choose_kernel, node, dtype, device.platform, fused) for node in kernels]
+        self._kernels = {node: job.result() for node, job in zip(kernels, jobs, strict=True)}
         operands = {node: kernel.operands for node, kernel in self._kernels.items()}
         operands |= {node: node.attrs["value"].astype(dtype) for node in nodes if _is_argument(node)}
         self._slots = {node: k for k, node in enumerate(operands)}
         with jax.enable_x64():
             self.weights = jax.device_put(list(operands.values()), device)
-        self.kernel_names = [kernel.name for kernel in self._kernels.values()]
+        self.kernel_names = [kernel.name for node, kernel in self._kernels.items() if node.op == "convolve"]
+        self.atomwise_groups = len(kernels) - len(self.kernel_names)
         self.fused_on_gpu = any(name.startswith("fused GPU") for name in self.kernel_names)
         self.unfused_products = sum(node.op == "product" for node in nodes)
         layout = [(array.shape, array.dtype) for array in jax.tree.leaves(self.weights)]
@@ -77,9 +80,14 @@ class Network:
                 weights[self._slots[node]], xs, per_edge[0] if spec.polynomials else per_edge, edges
             )
 
+        def per_atom(node: Node, *arguments: Array) -> list[Array]:
+            real_atoms = topology.ptr[-2 if is_padded(topology) else -1]
+            return self._kernels[node].call(weights[self._slots[node]], list(arguments), real_atoms)
+
         extensions: dict[str, Callable] = {
             "constant": lambda n: weights[self._slots[n]] if n in self._slots else _literal(n, self.dtype),
             "convolve": convolve,
+            "atomwise": per_atom,
             "item": lambda node, outputs: outputs[node.attrs["index"]],
         }
         counts = Counts(len(topology.z), len(senders), len(topology.ptr) - 1)
@@ -100,6 +108,8 @@ def _form(node: Node) -> Any:
         return None if _is_argument(node) else digest(node.attrs["value"].tobytes())
     if node.op == "convolve":
         return node.attrs["convolution"].spec
+    if node.op == "atomwise":
+        return node.attrs["layers"].spec
     if node.op == "product":
         return [{**vars(path), "coefficients": path.coefficients.tolist()} for path in node.attrs["paths"]]
     return node.attrs

@@ -76,6 +76,8 @@ def compare_with_probes(engine: Engine) -> tuple[Comparison, ...]:
 def describe(engine: Engine, comparisons: tuple[Comparison, ...]) -> Report:
     program, network = engine.program, engine.network
     notes = [f"{count} convolution(s): {name}" for name, count in Counter(network.kernel_names).items()]
+    if network.atomwise_groups:
+        notes.append(f"{network.atomwise_groups} group(s) of per-atom layers: fused CPU kernel")
     if network.unfused_products:
         notes.append(f"{network.unfused_products} tensor product(s) not fused: they are not a plain sum over edges")
     if not any(name.startswith("fused") for name in network.kernel_names):

@@ -13,11 +13,81 @@ from atomjit.program.graph import FLOAT, Counts, Node, ordered, resolve
 
 # Operators that NumPy and JAX both know by this name.
 _SHARED = frozenset(
-    ["add", "subtract", "multiply", "divide", "floor_divide", "remainder", "fmod", "power", "maximum", "minimum", "arctan2", "equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "bitwise_and", "bitwise_or", "bitwise_xor", "invert", "where", "negative", "sign", "exp", "expm1", "log", "log1p", "sqrt", "sin", "cos", "tan", "arcsin", "arccos", "arctan", "sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh", "floor", "ceil", "rint", "trunc", "isnan", "isinf"]
+    [
+        "add",
+        "subtract",
+        "multiply",
+        "divide",
+        "floor_divide",
+        "remainder",
+        "fmod",
+        "power",
+        "maximum",
+        "minimum",
+        "arctan2",
+        "equal",
+        "not_equal",
+        "less",
+        "less_equal",
+        "greater",
+        "greater_equal",
+        "bitwise_and",
+        "bitwise_or",
+        "bitwise_xor",
+        "invert",
+        "where",
+        "negative",
+        "sign",
+        "exp",
+        "expm1",
+        "log",
+        "log1p",
+        "sqrt",
+        "sin",
+        "cos",
+        "tan",
+        "arcsin",
+        "arccos",
+        "arctan",
+        "sinh",
+        "cosh",
+        "tanh",
+        "arcsinh",
+        "arccosh",
+        "arctanh",
+        "floor",
+        "ceil",
+        "rint",
+        "trunc",
+        "isnan",
+        "isinf",
+    ]
 )
 ELEMENTWISE = _SHARED | {"sigmoid", "erf", "erfc"}
 OPERATORS = ELEMENTWISE | frozenset(
-    ["input", "weight", "constant", "scalar", "iota", "cast", "stop_gradient", "reshape", "broadcast", "transpose", "slice", "update", "concat", "reduce", "cumsum", "cumprod", "argsort", "matmul", "take", "scatter", "product"]
+    [
+        "input",
+        "weight",
+        "constant",
+        "scalar",
+        "iota",
+        "cast",
+        "stop_gradient",
+        "reshape",
+        "broadcast",
+        "transpose",
+        "slice",
+        "update",
+        "concat",
+        "reduce",
+        "cumsum",
+        "cumprod",
+        "argsort",
+        "matmul",
+        "take",
+        "scatter",
+        "product",
+    ]
 )
 
 

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from ase.data import chemical_symbols
 
+from atomjit.kernels.table import CPU_DEGREE, DEGREE
 from atomjit.program.graph import EDGES, Counts, Node, Record, flatten, ordered, resolve, rewrite
+from atomjit.program.passes.atomwise import fuse_atomwise
 from atomjit.program.passes.convolutions import recognise_convolutions
 from atomjit.program.passes.elements import split_offsets, tabulate_elements
 from atomjit.program.passes.layout import choose_layouts
@@ -20,13 +22,14 @@ class Plan:
     offsets: np.ndarray  # [atomic number] eV, to add to each atom's energy
 
 
-def optimise(program: Program, tables: bool) -> Plan:
-    """`tables` allows radial functions to be tabulated, which is exact enough for float32 and first derivatives."""
+def optimise(program: Program, tables: bool, for_cpu: bool = False) -> Plan:
+    """`tables` is exact enough for float32 forces only. `for_cpu` adds what the float32 CPU kernels want."""
     output, offsets = split_offsets(simplify(program.output, program.weights), program.numbers)
-    output = recognise_convolutions(output, program.cutoff, tables)
+    output = recognise_convolutions(output, program.cutoff, (CPU_DEGREE if for_cpu else DEGREE) if tables else None)
     if any(node.op == "messages" for node in ordered(output)):
         output = simplify(choose_layouts(output))
-    return Plan(flatten(tabulate_elements(output, program.numbers)), offsets)
+    output = tabulate_elements(output, program.numbers)
+    return Plan(flatten(fuse_atomwise(output) if for_cpu else output), offsets)
 
 
 def as_captured(program: Program) -> Plan:

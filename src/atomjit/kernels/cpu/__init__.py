@@ -1,1 +1,1 @@
-"""The convolution as generated C, called through XLA's foreign function interface."""
+"""Kernels as generated C, called through XLA's foreign function interface."""

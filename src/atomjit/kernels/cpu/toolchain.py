@@ -8,6 +8,8 @@ import shlex
 import subprocess
 import sys
 import tempfile
+from dataclasses import dataclass
+from importlib.resources import files
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -16,11 +18,19 @@ import jaxlib
 import numpy as np
 from numpy._core._multiarray_umath import __cpu_features__ as CPU_FEATURES
 
-from atomjit.kernels.cpu.source import Vectors
 from atomjit.support.cache import cached_file, digest
 from atomjit.support.errors import ModelError
 
 _FLAGS = ("-std=gnu11", "-O2", "-ffp-contract=fast", "-fno-math-errno", "-w", "-shared", "-fPIC", "-pthread")
+
+
+@dataclass(frozen=True)
+class Vectors:
+    """The machine's vector registers, for one floating-point type."""
+
+    dtype: str
+    lanes: int
+    registers: int
 
 
 def _instruction_set() -> tuple[tuple[str, ...], int, int]:
@@ -35,6 +45,21 @@ def _instruction_set() -> tuple[tuple[str, ...], int, int]:
 def vectors_for(dtype: str) -> Vectors:
     _, size, registers = _instruction_set()
     return Vectors(dtype, size // np.dtype(dtype).itemsize, registers)
+
+
+def header(name: str) -> str:
+    return files("atomjit.kernels.cpu").joinpath(f"{name}.h").read_text()
+
+
+def preamble(vectors: Vectors) -> str:
+    real, index = {"float32": ("float", "int"), "float64": ("double", "long long")}[vectors.dtype]
+    types = f"#define LANES {vectors.lanes}\ntypedef {real} real;\ntypedef {index} lane_index;\n"
+    return types + header("vectors") + header("team")
+
+
+def panels(matrix: np.ndarray, vectors: Vectors) -> np.ndarray:
+    """A matrix and then its transpose, each in the order in which `multiply` reads it."""
+    return np.concatenate([m.reshape(len(m), -1, 2 * vectors.lanes).swapaxes(0, 1).ravel() for m in (matrix, matrix.T)])
 
 
 def _compilers() -> list[list[str]]:
@@ -77,3 +102,8 @@ def register(source: str) -> str:
     for direction in ("forward", "backward"):
         jax.ffi.register_ffi_target(f"atomjit_{key}_{direction}", jax.ffi.pycapsule(getattr(library, direction)))
     return f"atomjit_{key}"
+
+
+def call(name: str, direction: str, results: list[jax.ShapeDtypeStruct], *operands: object) -> list[jax.Array]:
+    function = jax.ffi.ffi_call(f"{name}_{direction}", results, vmap_method="sequential")
+    return list(function(*jax.tree.leaves(operands)))

@@ -28,7 +28,8 @@ class Recognised:
     polynomials: tuple[Polynomial, ...] = ()
 
 
-def recognise_convolutions(output: Node, cutoff: float, tables: bool) -> Node:
+def recognise_convolutions(output: Node, cutoff: float, degree: int | None) -> Node:
+    """`degree` is that of the tables' pieces; None asks for no tables."""
     vectors = Node("input", (), (EDGES, 3), FLOAT, {"name": "edge_vec"})
 
     def change(node: Node) -> Node:
@@ -50,7 +51,7 @@ def recognise_convolutions(output: Node, cutoff: float, tables: bool) -> Node:
             return node
         found = Recognised(product.attrs["paths"], y.shape[1], w.shape[1])
         # Every edge has its reverse, so messages sent against the edges are messages along them with the vector negated.
-        if tables and (tabulated := _tabulated(found, y, w, cutoff, 1 if rows == (0, 1) else -1)):
+        if degree and (tabulated := _tabulated(found, y, w, cutoff, degree, 1 if rows == (0, 1) else -1)):
             total = Node("messages", (x, vectors), node.shape, FLOAT, {"found": tabulated})
         elif rows == (0, 1):
             total = Node("messages", (x, y, w), node.shape, FLOAT, {"found": found})
@@ -78,7 +79,7 @@ def _of_vectors(node: Node, sign: int) -> Callable[[np.ndarray], np.ndarray]:
     return lambda v: evaluate(node, NUMPY, Counts(len(v) + 2, len(v), len(v) // 2 + 1), {"edge_vec": sign * v})
 
 
-def _tabulated(found: Recognised, y: Node, w: Node, cutoff: float, sign: int) -> Recognised | None:
+def _tabulated(found: Recognised, y: Node, w: Node, cutoff: float, degree: int, sign: int) -> Recognised | None:
     if not y.sources | w.sources <= {"edge_vec", "counts"}:
         return None
     # The kernel differentiates what it tabulates, so nothing on the way may hide its gradient.
@@ -86,7 +87,7 @@ def _tabulated(found: Recognised, y: Node, w: Node, cutoff: float, sign: int) ->
         return None
     weights = _of_vectors(w, sign)
     polynomials = fit_polynomials(_of_vectors(y, sign), cutoff)
-    table = polynomials and tabulate(lambda r: weights(r[:, None] * _DIRECTION), cutoff)
+    table = polynomials and tabulate(lambda r: weights(r[:, None] * _DIRECTION), cutoff, degree)
     if not (polynomials and table):
         return None
     # The table was filled along one direction. Check it on others, at distances that it was not fitted to.

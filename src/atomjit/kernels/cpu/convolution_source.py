@@ -1,22 +1,12 @@
 """C source for one convolution. Channels are the vector axis, and the sparse Clebsch-Gordan terms are unrolled."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from importlib.resources import files
 from itertools import accumulate, groupby
 
+from atomjit.kernels.cpu.toolchain import Vectors, header, preamble
 from atomjit.kernels.harmonics import derivative, is_constant
 from atomjit.kernels.spec import Path, Polynomial, Spec
-from atomjit.kernels.table import DEGREE, LOOKUP_CELLS
-
-
-@dataclass(frozen=True)
-class Vectors:
-    """The machine's vector registers, for one floating-point type."""
-
-    dtype: str
-    lanes: int
-    registers: int
+from atomjit.kernels.table import CPU_DEGREE, LOOKUP_CELLS
 
 
 def generate(spec: Spec, vectors: Vectors) -> str:
@@ -51,23 +41,20 @@ class _Generator:
     def lines(self) -> Iterator[str]:
         spec, sources = self.spec, range(len(self.spec.inputs))
         sizes = {
-            "LANES": self.lanes,
             "INPUTS": len(spec.inputs),
             "OUTPUTS": len(spec.outputs),
             "HARMONICS": spec.harmonics,
             "COLUMNS": spec.columns,
             "TABULATED": int(self.tabulated),
-            "TABLE_ROW": spec.columns * (DEGREE + 1),
+            "TABLE_ROW": spec.columns * (CPU_DEGREE + 1),
             "LOOKUP_CELLS": LOOKUP_CELLS,
             "INPUT_GRADIENT": int(spec.input_gradient),
             "MESSAGE_WIDTH": max(sum(self.message_width(path) for _, path in self.paths_from(k)) for k in sources),
         }
         yield from (f"#define {name} {value}" for name, value in sizes.items())
-        real, index = {"float32": ("float", "int"), "float64": ("double", "long long")}[self.vectors.dtype]
-        yield f"typedef {real} real; typedef {index} lane_index;"
         for name, blocks in (("INPUT_WIDTH", spec.inputs), ("OUTPUT_WIDTH", spec.outputs)):
             yield f"static const long {name}[] = {{{', '.join(str(rows * width) for rows, width in blocks)}}};"
-        yield files(__package__).joinpath("prelude.h").read_text()
+        yield from (preamble(self.vectors), header("convolution"))
         yield from self.lane_sums()
         if self.tabulated:
             yield from self.harmonics()
@@ -80,7 +67,7 @@ class _Generator:
             yield from self.backward(source)
         names = ", ".join(f"backward{source}" for source in sources)
         yield f"static void (*const BACKWARD[])(const Call*, const Tile*, real*) = {{{names}}};"
-        yield files(__package__).joinpath("driver.h").read_text()
+        yield header("convolution_driver")
 
     def lane_sums(self) -> Iterator[str]:
         """foldN(a, b) adds lanes N apart, keeping a's sums and b's in turn. A tree of them sums many vectors at once."""
@@ -116,9 +103,9 @@ class _Generator:
         if not self.tabulated:
             yield f"V {w} = AT(radial + {column});"
             return
-        k = [f"AT(radial + {column} * {DEGREE + 1} + {n * self.lanes})" for n in range(DEGREE + 1)]
-        yield f"V {w} = {k[DEGREE]}{f', slope = {w}' if slope else ''};"
-        for n in reversed(range(DEGREE)):
+        k = [f"AT(radial + {column} * {CPU_DEGREE + 1} + {n * self.lanes})" for n in range(CPU_DEGREE + 1)]
+        yield f"V {w} = {k[CPU_DEGREE]}{f', slope = {w}' if slope else ''};"
+        for n in reversed(range(CPU_DEGREE)):
             yield f"{w} = {w} * u + {k[n]};" + (f" slope = slope * u + {w};" if slope and n else "")
 
     def edge_header(self, source: int) -> str:
@@ -168,13 +155,13 @@ class _Generator:
             for b, k, operator in row:
                 updates = " ".join(f"sum{b}_{v} {operator}= m * x{v};" for v in group_of)
                 yield f"{{ V m = SPLAT(coupling[{k}][e - begin]); {updates} }}"
-            yield "FENCE; }"
+            yield "}"
         yield "}"
         yield from (f"{place} = {name};" for name, place in sums.items())
         yield "}\nbegin = end; } while (begin < last); }"
         out = f"s->out[{path.target}] + t->first * {rows * width}"
         mixing = f"s->mixing + {self.mixing_at[index]}"
-        yield f"multiply(t->atoms * {rows}, {channels}, {width}, t->messages, {mixing}, {out}, 1); }}"
+        yield f"multiply(t->atoms * {rows}, {channels}, {width}, t->messages, {channels}, {mixing}, {out}, {width}, 1); }}"
 
     def backward(self, source: int) -> Iterator[str]:
         """Every path from one input block. The Clebsch-Gordan terms meet the output's gradient once a receiver."""
@@ -191,7 +178,7 @@ class _Generator:
             gradient = f"s->g[{path.target}] + t->first * {rows * width}"
             mixing = f"s->mixing + {self.mixing_at[k] + channels * width}"
             yield f"real* messages{k} = t->messages + {message_at[k]}L * t->atoms;"
-            yield f"multiply(t->atoms * {rows}, {width}, {channels}, {gradient}, {mixing}, messages{k}, 0);"
+            yield f"multiply(t->atoms * {rows}, {width}, {channels}, {gradient}, {width}, {mixing}, messages{k}, {channels}, 0);"
             yield f"real coupled{k}[{channels * len(pairs[k])}] ALIGNED;"
         yield f"for (long i = 0; i < t->atoms; i++) {{ for (long c = 0; c < {channels}; c += LANES) {{"
         for k, path in paths:

@@ -1,4 +1,4 @@
-"""The generated kernel as a differentiable JAX function, and the layout of its operands."""
+"""The generated convolution as a differentiable JAX function, and the layout of its operands."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from atomjit.kernels.cpu.source import generate
-from atomjit.kernels.cpu.toolchain import register, vectors_for
+from atomjit.kernels.cpu.convolution_source import generate
+from atomjit.kernels.cpu.toolchain import call, panels, register, vectors_for
 from atomjit.kernels.spec import Array, Block, Edges, Spec
 from atomjit.kernels.table import Table
 
@@ -36,18 +36,18 @@ def _widen(spec: Spec, dtype: str) -> tuple[Spec, np.ndarray]:
 
 def pack(spec: Spec, table: Table | None, mixing: Sequence[np.ndarray], dtype: str) -> tuple[np.ndarray, ...]:
     """The weights in the order in which the kernel reads them."""
-    (wide, columns), lanes = _widen(spec, dtype), vectors_for(dtype).lanes
-    panels = []
+    (wide, columns), vectors = _widen(spec, dtype), vectors_for(dtype)
+    matrices = []
     for path, matrix in zip(wide.paths, mixing, strict=True):
         padded = np.zeros((wide.inputs[path.source].channels, wide.outputs[path.target].channels), dtype)
         padded[: matrix.shape[0], : matrix.shape[1]] = matrix
-        panels += [m.reshape(len(m), -1, 2 * lanes).swapaxes(0, 1).ravel() for m in (padded, padded.T)]
+        matrices.append(panels(padded, vectors))
     if table is None:
-        return (np.concatenate(panels),)
+        return (np.concatenate(matrices),)
     coefficients = table.coefficients.astype(dtype).take(columns, axis=2)
-    by_vector = coefficients.reshape(*coefficients.shape[:2], -1, lanes).swapaxes(1, 2).ravel()
+    by_vector = coefficients.reshape(*coefficients.shape[:2], -1, vectors.lanes).swapaxes(1, 2).ravel()
     intervals = (np.array(values, dtype, ndmin=1) for values in (table.centre, table.stretch, table.scale))
-    return np.concatenate(panels), by_vector, table.lookup, *intervals
+    return np.concatenate(matrices), by_vector, table.lookup, *intervals
 
 
 def bind(spec: Spec, dtype: str) -> Callable:
@@ -71,17 +71,16 @@ def bind(spec: Spec, dtype: str) -> Callable:
 def _differentiable(spec: Spec, name: str) -> Callable:
     """A function of fixed operands and of groups of arrays: [vectors], xs; or [y], [w], xs."""
 
-    def call(direction: str, shapes: list, *operands: Any) -> list[Array]:
-        return jax.ffi.ffi_call(f"{name}_{direction}", shapes, vmap_method="sequential")(*jax.tree.leaves(operands))
-
     def forward(fixed: tuple, groups: tuple) -> list[Array]:
         x = groups[-1][0]
         shapes = [jax.ShapeDtypeStruct((len(x), *block), x.dtype) for block in spec.outputs]
-        return list(call("forward", shapes, fixed, groups))
+        return call(name, "forward", shapes, fixed, groups)
 
     def backward(fixed: tuple, groups: tuple, gradients: list[Array]) -> tuple:
         wanted, layout = jax.tree.flatten(groups if spec.input_gradient else groups[:-1])
-        results = call("backward", [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in wanted], fixed, groups, gradients)
+        results = call(
+            name, "backward", [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in wanted], fixed, groups, gradients
+        )
         return layout.unflatten(results) + (() if spec.input_gradient else (jax.tree.map(jnp.zeros_like, groups[-1]),))
 
     there, back = (forward, backward) if spec.polynomials else _with_tangents(spec, forward, backward)

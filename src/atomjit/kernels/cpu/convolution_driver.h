@@ -1,4 +1,4 @@
-// What follows the generated functions: cutting a call into tiles, sharing them among threads, and XLA's entry points.
+// What follows a convolution's generated functions: cutting a call into tiles, and running them.
 
 enum {
   TILE_COST = 1200,  // in edges: enough to pay for reading the weights, and few enough to stay in L2
@@ -7,50 +7,16 @@ enum {
   WAVE = 6,  // tiles a thread between two reductions of dx
 };
 
-// Memory that each thread keeps from call to call, since fresh pages cost more than a small structure's arithmetic.
-enum { FOR_TILE, FOR_CALL, ARENAS };
-typedef struct { char* base[ARENAS]; size_t size[ARENAS]; } Arenas;
-static pthread_key_t arenas_key;
-
-static void free_arenas(void* data) {
-  for (int k = 0; k < ARENAS; k++) free(((Arenas*)data)->base[k]);
-  free(data);
-}
-
-__attribute__((constructor)) static void create_key(void) { pthread_key_create(&arenas_key, free_arenas); }
-
-static char* arena(int which, size_t size) {
-  Arenas* own = pthread_getspecific(arenas_key);
-  if (!own) {
-    if (!(own = calloc(1, sizeof *own))) return NULL;
-    pthread_setspecific(arenas_key, own);
-  }
-  if (own->size[which] < size) {
-    free(own->base[which]);
-    size = (size + size / 4 + 63) / 64 * 64;
-    own->base[which] = aligned_alloc(64, size);
-    own->size[which] = own->base[which] ? size : 0;
-  }
-  return own->base[which];
-}
-
-INLINE void* carve(char* base, size_t* used, size_t size) {
-  size_t offset = *used;
-  *used += (size + 63) / 64 * 64;
-  return base ? base + offset : NULL;
-}
-
 // A tile's share of dx: one row for each sender it touches. No two threads write the same memory, the extra work is
 // bounded by the edges whatever the number of threads, and the shares are added in a fixed order.
 typedef struct { int count, *senders; real* rows; } Share;
 
 typedef struct {
+  Team team;
   Call call;
   int backward, threads;
-  long busy_atoms, tiles, wave, items, share_rows;
+  long busy_atoms, tiles, wave, share_rows;
   Share* shares;
-  atomic_long next, done;
-  atomic_int holders, failed;
 } Job;
 
 static long tile_start(const Job* job, long tile) {
@@ -161,7 +127,7 @@ static void run_tile(Job* job, long index) {
   t->stride = (s->rows[last] - s->rows[first] + LANES) | 16;
   int* places;
   char* base = arena(FOR_TILE, lay_out_tile(t, NULL, s->atoms, &places));
-  if (!base) { job->failed = 1; return; }
+  if (!base) { job->team.failed = 1; return; }
   lay_out_tile(t, base, s->atoms, &places);
   if (!job->backward) {
     collect_edges(s, t, 1, t->stride);
@@ -203,29 +169,14 @@ static void reduce_stripe(Job* job, long wave, int stripe) {
   }
 }
 
-// Items are claimed in order, so those waited for are already running on some thread: this cannot deadlock.
-static void wait_for(Job* job, long items) {
-  while (job->done < items) sched_yield();
-}
-
-static void release(Job* job) {
-  if (--job->holders == 0) free(job);
-}
-
-static void work(Job* job) {
+static void do_item(Team* team, long item) {
+  Job* job = (Job*)team;
+  if (!job->shares) return run_tile(job, item);
   long period = job->wave + job->threads;  // a wave's tiles, then its stripes
-  for (long item; (item = job->next++) < job->items; job->done++) {
-    if (!job->shares) { run_tile(job, item); continue; }
-    long wave = item / period, place = item % period, tile = wave * job->wave + place;
-    wait_for(job, wave * period + (place < job->wave ? 0 : job->wave));
-    if (place >= job->wave) reduce_stripe(job, wave, place - job->wave);
-    else if (tile < job->tiles) run_tile(job, tile);
-  }
-}
-
-static void help(void* job) {
-  work(job);
-  release(job);
+  long wave = item / period, place = item % period, tile = wave * job->wave + place;
+  wait_for(team, wave * period + (place < job->wave ? 0 : job->wave));
+  if (place >= job->wave) reduce_stripe(job, wave, place - job->wave);
+  else if (tile < job->tiles) run_tile(job, tile);
 }
 
 static size_t lay_out_shares(Job* job, char* base) {
@@ -247,10 +198,10 @@ static int plan_job(Job* job, long threads) {
   long cost = s->rows[busy] + ATOM_COST * busy;
   job->busy_atoms = busy;
   job->threads = threads = MAX(1, MIN(threads, cost / LEAST_COST));
-  job->items = job->tiles = (cost / (TILE_COST * threads) + 1) * threads;
+  job->team.items = job->tiles = (cost / (TILE_COST * threads) + 1) * threads;
   if (!job->backward || !INPUT_GRADIENT) return 1;
   job->wave = MIN(job->tiles, WAVE * threads);
-  job->items = (job->tiles + job->wave - 1) / job->wave * (job->wave + threads);
+  job->team.items = (job->tiles + job->wave - 1) / job->wave * (job->wave + threads);
   for (long tile = 0; tile < job->tiles; tile++) {
     long edges = s->rows[tile_start(job, tile + 1)] - s->rows[tile_start(job, tile)];
     job->share_rows = MAX(job->share_rows, MIN(edges, s->atoms));
@@ -262,7 +213,6 @@ static int plan_job(Job* job, long threads) {
 
 static void read_frame(Call* s, const XLA_FFI_CallFrame* frame, int backward) {
   XLA_FFI_Buffer **in = (XLA_FFI_Buffer**)frame->args.args, **out = (XLA_FFI_Buffer**)frame->rets.rets;
-#define NEXT(buffers) (*buffers++)->data
   s->edges = (*in)->dims[0], s->senders = NEXT(in);
   s->atoms = (*in)->dims[0] - 1, s->rows = NEXT(in);
   s->mixing = NEXT(in);
@@ -281,52 +231,15 @@ static void read_frame(Call* s, const XLA_FFI_CallFrame* frame, int backward) {
     if (backward) s->g[k] = NEXT(in); else s->out[k] = NEXT(out);
 }
 
-static void discard(const XLA_FFI_Api* api, XLA_FFI_Error* error) {
-  if (error) api->XLA_FFI_Error_Destroy(&(XLA_FFI_Error_Destroy_Args){XLA_FFI_Error_Destroy_Args_STRUCT_SIZE, NULL, error});
-}
-
 static int run(XLA_FFI_CallFrame* frame, int backward) {
-  const XLA_FFI_Api* api = frame->api;
-  int64_t threads = 1;  // stays so where XLA has no pool
-  discard(api, api->XLA_FFI_ThreadPool_NumThreads(&(XLA_FFI_ThreadPool_NumThreads_Args){
-      XLA_FFI_ThreadPool_NumThreads_Args_STRUCT_SIZE, NULL, frame->ctx, &threads}));
-  // On the heap, because a helper may start only after this call has returned.
   Job* job = calloc(1, sizeof *job);
   if (!job) return 0;
+  job->team.do_item = do_item;
   job->backward = backward;
-  job->holders = 1;
-  read_frame(&job->call, frame, backward);
-  int ok = plan_job(job, threads);
-  if (ok) {
-    for (int k = 1; k < job->threads; k++) {
-      job->holders++;
-      XLA_FFI_Error* error = api->XLA_FFI_ThreadPool_Schedule(&(XLA_FFI_ThreadPool_Schedule_Args){
-          XLA_FFI_ThreadPool_Schedule_Args_STRUCT_SIZE, NULL, frame->ctx, help, job});
-      if (error) job->holders--;
-      discard(api, error);
-    }
-    const Call* s = &job->call;
-    if (backward) clear_edge_gradients(s, s->rows[s->atoms], s->edges);
-    else clear_outputs(s, job->busy_atoms, s->padded_atoms);
-    work(job);
-    wait_for(job, job->items);
-    ok = !job->failed;
-  }
-  release(job);
-  return ok;
+  Call* s = &job->call;
+  read_frame(s, frame, backward);
+  if (!plan_job(job, pool_size(frame))) { free(job); return 0; }
+  if (backward) clear_edge_gradients(s, s->rows[s->atoms], s->edges);
+  else clear_outputs(s, job->busy_atoms, s->padded_atoms);
+  return share_out(frame, &job->team, job->threads);
 }
-
-static XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame, int backward) {
-  if (frame->extension_start && frame->extension_start->type == XLA_FFI_Extension_Metadata) {
-    XLA_FFI_Metadata* metadata = ((XLA_FFI_Metadata_Extension*)frame->extension_start)->metadata;
-    metadata->api_version = (XLA_FFI_Api_Version){XLA_FFI_Api_Version_STRUCT_SIZE, NULL, XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR};
-    metadata->traits = 0;
-    return NULL;
-  }
-  if (run(frame, backward)) return NULL;
-  return frame->api->XLA_FFI_Error_Create(&(XLA_FFI_Error_Create_Args){
-      XLA_FFI_Error_Create_Args_STRUCT_SIZE, NULL, "no memory for the convolution", XLA_FFI_Error_Code_RESOURCE_EXHAUSTED});
-}
-
-XLA_FFI_Error* forward(XLA_FFI_CallFrame* frame) { return handle(frame, 0); }
-XLA_FFI_Error* backward(XLA_FFI_CallFrame* frame) { return handle(frame, 1); }

@@ -1,0 +1,29 @@
+// What the generated functions of per-atom layers work on. They are float32 only.
+
+typedef struct {
+  const real *constants, *in[INPUTS], *g[OUTPUTS];
+  real *out[OUTPUTS], *din[INPUTS];
+} Call;
+
+INLINE real total(V v) {
+  real sum = 0;
+  for (int k = 0; k < LANES; k++) sum += v[k];
+  return sum;
+}
+
+INLINE V root(V v) {
+  for (int k = 0; k < LANES; k++) v[k] = sqrtf(v[k]);
+  return v;
+}
+
+INLINE V choose(Mask which, V yes, V no) { return (V)((which & (Mask)yes) | (~which & (Mask)no)); }
+
+// 1 / (1 + exp(-x)), to about two units in the last place. A NaN passes through.
+INLINE V sigmoid(V x) {
+  x = choose(x > 80, SPLAT(-80.0f), choose(x < -80, SPLAT(80.0f), -x));
+  V shifted = x * 1.44269504f + 0x1.8p23f, n = shifted - 0x1.8p23f;  // adding this rounds to a whole number
+  V r = x - n * 0.693359375f + n * 2.12194440e-4f;                   // log 2, in two parts
+  V series = ((((r * (1 / 5040.0f) + 1 / 720.0f) * r + 1 / 120.0f) * r + 1 / 24.0f) * r + 1 / 6.0f) * r + 0.5f;
+  V power_of_two = (V)(((Mask)shifted - (Mask)SPLAT(0x1.8p23f) + 127) << 23);
+  return 1 / (1 + ((series * r + 1) * r + 1) * power_of_two);
+}

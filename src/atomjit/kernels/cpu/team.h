@@ -1,0 +1,112 @@
+// Sharing a call's items among XLA's threads, and XLA's entry points. A kernel supplies `run`.
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <stddef.h>
+#include <stdlib.h>
+
+#include "xla/ffi/api/c_api.h"
+
+// Memory that each thread keeps from call to call, since fresh pages cost more than a small structure's arithmetic.
+enum { FOR_TILE, FOR_CALL, ARENAS };
+typedef struct { char* base[ARENAS]; size_t size[ARENAS]; } Arenas;
+static pthread_key_t arenas_key;
+
+static void free_arenas(void* data) {
+  for (int k = 0; k < ARENAS; k++) free(((Arenas*)data)->base[k]);
+  free(data);
+}
+
+__attribute__((constructor)) static void create_key(void) { pthread_key_create(&arenas_key, free_arenas); }
+
+static char* arena(int which, size_t size) {
+  Arenas* own = pthread_getspecific(arenas_key);
+  if (!own) {
+    if (!(own = calloc(1, sizeof *own))) return NULL;
+    pthread_setspecific(arenas_key, own);
+  }
+  if (own->size[which] < size) {
+    free(own->base[which]);
+    size = (size + size / 4 + 63) / 64 * 64;
+    own->base[which] = aligned_alloc(64, size);
+    own->size[which] = own->base[which] ? size : 0;
+  }
+  return own->base[which];
+}
+
+INLINE void* carve(char* base, size_t* used, size_t size) {
+  size_t offset = *used;
+  *used += (size + 63) / 64 * 64;
+  return base ? base + offset : NULL;
+}
+
+// The first member of a kernel's job. A job lives on the heap, because a helper may start after the call has returned.
+typedef struct Team {
+  void (*do_item)(struct Team*, long item);
+  long items;
+  atomic_long next, done;
+  atomic_int holders, failed;
+} Team;
+
+// Items are claimed in order, so those waited for are already running on some thread: this cannot deadlock.
+static void wait_for(Team* team, long items) {
+  while (team->done < items) sched_yield();
+}
+
+static void work(Team* team) {
+  for (long item; (item = team->next++) < team->items; team->done++) team->do_item(team, item);
+}
+
+static void release(Team* team) {
+  if (--team->holders == 0) free(team);
+}
+
+static void help(void* team) {
+  work(team);
+  release(team);
+}
+
+static int succeeded(XLA_FFI_CallFrame* frame, XLA_FFI_Error* error) {
+  XLA_FFI_Error_Destroy_Args args = {XLA_FFI_Error_Destroy_Args_STRUCT_SIZE, NULL, error};
+  if (error) frame->api->XLA_FFI_Error_Destroy(&args);
+  return !error;
+}
+
+static long pool_size(XLA_FFI_CallFrame* frame) {
+  int64_t threads = 1;
+  XLA_FFI_ThreadPool_NumThreads_Args args = {XLA_FFI_ThreadPool_NumThreads_Args_STRUCT_SIZE, NULL, frame->ctx, &threads};
+  return succeeded(frame, frame->api->XLA_FFI_ThreadPool_NumThreads(&args)) ? threads : 1;
+}
+
+// Runs every item on this thread and threads - 1 helpers, and gives up the job. Returns whether all went well.
+static int share_out(XLA_FFI_CallFrame* frame, Team* team, long threads) {
+  XLA_FFI_ThreadPool_Schedule_Args args = {XLA_FFI_ThreadPool_Schedule_Args_STRUCT_SIZE, NULL, frame->ctx, help, team};
+  team->holders = threads;
+  for (long k = 1; k < threads; k++)
+    if (!succeeded(frame, frame->api->XLA_FFI_ThreadPool_Schedule(&args))) team->holders--;
+  work(team);
+  wait_for(team, team->items);
+  int ok = !team->failed;
+  release(team);
+  return ok;
+}
+
+static int run(XLA_FFI_CallFrame* frame, int backward);  // returns 0 if memory ran out
+
+static XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame, int backward) {
+  if (frame->extension_start && frame->extension_start->type == XLA_FFI_Extension_Metadata) {
+    XLA_FFI_Api_Version version = {XLA_FFI_Api_Version_STRUCT_SIZE, NULL, XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR};
+    XLA_FFI_Metadata* metadata = ((XLA_FFI_Metadata_Extension*)frame->extension_start)->metadata;
+    metadata->api_version = version;
+    metadata->traits = 0;
+    return NULL;
+  }
+  XLA_FFI_Error_Create_Args args = {
+      XLA_FFI_Error_Create_Args_STRUCT_SIZE, NULL, "no memory for a kernel", XLA_FFI_Error_Code_RESOURCE_EXHAUSTED};
+  return run(frame, backward) ? NULL : frame->api->XLA_FFI_Error_Create(&args);
+}
+
+XLA_FFI_Error* forward(XLA_FFI_CallFrame* frame) { return handle(frame, 0); }
+XLA_FFI_Error* backward(XLA_FFI_CallFrame* frame) { return handle(frame, 1); }
+
+#define NEXT(buffers) (*buffers++)->data
