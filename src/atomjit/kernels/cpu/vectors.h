@@ -35,8 +35,9 @@ INLINE void multiply_rows(int rows, int depth, const real* a, long a_row, const 
   }
 #pragma GCC unroll 6
   for (int r = 0; r < rows; r++) {
-    AT(c + r * c_row) = add ? AT(c + r * c_row) + low[r] : low[r];
-    AT(c + r * c_row + LANES) = add ? AT(c + r * c_row + LANES) + high[r] : high[r];
+    if (add) low[r] += AT(c + r * c_row), high[r] += AT(c + r * c_row + LANES);
+    AT(c + r * c_row) = low[r];
+    AT(c + r * c_row + LANES) = high[r];
   }
 }
 
