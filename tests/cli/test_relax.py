@@ -11,7 +11,8 @@ import numpy as np
 import psutil
 import pytest
 from ase.build import bulk, molecule
-from ase.constraints import FixAtoms, FixScaled
+from ase.constraints import FixAtoms, FixCom, FixScaled
+from ase.io import jsonio
 
 from atomjit import relax
 from atomjit.cli.main import main
@@ -104,6 +105,23 @@ def test_failures_are_recorded_and_replaced_once_the_input_is_mended(capsys):
     assert run("in", output="in/out.db") == SOME_FAILED
     assert ["error" in row for row in rows("in/out.db")] == [True, False, False]
     assert rows("in/out.db")[1].mtime == good.mtime
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_no_structure_is_too_odd_to_record():
+    odd = crystals(5)
+    odd[0].constraints = [FixCom()]
+    odd[1].cell[:] = np.nan
+    odd[2].numbers[0] = 200
+    odd[3].arrays["tags"] = np.array([0.5, 1.5])
+    odd[4].set_initial_magnetic_moments(np.zeros((2, 3)))
+    ase.io.write("in.extxyz", odd[3:])
+    for index, atoms in enumerate(odd[:3]):
+        Path(f"in{index}.json").write_text(jsonio.encode(atoms))
+    assert run(".") == SOME_FAILED
+    errors = [row.get("error") for row in rows()]
+    assert errors[:2] == [None, None] and "FixCom" in errors[2] and "cell" in errors[3] and "Z = 200" in errors[4]
+    assert len(rows()[1].toatoms()) == 2
 
 
 def test_killed_run_resumes_with_nothing_lost_and_nothing_twice(many, capsys):

@@ -18,7 +18,7 @@ from filelock import FileLock, Timeout
 
 from atomjit.structures.reading.database import RESULTS_VERSION, VERSION_KEY, check_version, is_ase_database
 from atomjit.workflows.outcome import Relaxation
-from atomjit.workflows.records import Origin, describe
+from atomjit.workflows.records import Origin, describe, row_of
 from atomjit.workflows.settings import Settings, WorkflowError
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ class Results:
         with self._database as database:
             database.connection.execute(f"PRAGMA busy_timeout = {_READER_PATIENCE_MS}")
             for origin, outcome in self._waiting:
-                row: Any = AtomsRow(outcome.atoms)
+                row: Any = row_of(outcome.atoms)
                 row.unique_id = self._unique_id(origin.source, origin.frame)
                 row.ctime, row.user = now(), os.environ.get("USER")
                 earlier = self.find(origin.source, origin.frame)

@@ -32,12 +32,19 @@ class Origin:
 
 def digest_of(atoms: Atoms) -> str:
     """Changes with anything that would change the relaxation, but not with a parser's last digits."""
-    constraints = sorted(type(constraint).__name__ for constraint in atoms.constraints)
-    fixed = sorted(int(index) for constraint in atoms.constraints for index in getattr(constraint, "index", []))
     with np.errstate(all="ignore"):
         geometry = np.concatenate([atoms.positions, atoms.cell.array]).round(6) + 0.0
-    content = [atoms.numbers.tolist(), atoms.pbc.tolist(), geometry.tolist(), constraints, fixed]
-    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:32]
+    content = [atoms.numbers.tolist(), atoms.pbc.tolist(), geometry.tolist(), _plain(atoms.constraints)]
+    return hashlib.sha256(json.dumps(content, default=np.ndarray.tolist).encode()).hexdigest()[:32]
+
+
+def row_of(atoms: Atoms) -> AtomsRow:
+    """Without the per-atom arrays that ASE would refuse to write, or could not read back."""
+    row = AtomsRow(atoms)
+    for name, kinds in (("initial_magmoms", "iuf"), ("initial_charges", "iuf"), ("masses", "iuf"), ("tags", "iu")):
+        if name in row and (row[name].ndim > 1 or row[name].dtype.kind not in kinds):
+            delattr(row, name)
+    return row
 
 
 def describe(origin: Origin, outcome: Relaxation, run: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -212,7 +212,9 @@ def test_occupancies_that_ase_carried_along_are_refused(tmp_path):
         list(read_structures(tmp_path / "a.traj"))
 
 
-@pytest.mark.parametrize("name", ["a.traj", "a.db", "a.json", "a.xsf", "a.gen", "a.res", "XDATCAR", "a.cif", "a.cfg"])
+@pytest.mark.parametrize(
+    "name", ["a.traj", "a.db", "a.json", "a.xsf", "a.gen", "a.res", "XDATCAR", "a.cif", "a.cfg", "a.geom"]
+)
 def test_other_formats_that_ase_writes(tmp_path, name):
     written = bulk("NaCl", "rocksalt", 5.6)
     ase.io.write(tmp_path / name, written)
@@ -227,6 +229,11 @@ def test_other_formats_that_ase_writes(tmp_path, name):
         assert atoms.get_chemical_formula() == "ClNa"
         assert atoms.cell.cellpar() == pytest.approx(written.cell.cellpar(), abs=1e-4)
         assert atoms.get_distance(0, 1, mic=True) == pytest.approx(2.8, abs=1e-4)
+
+
+def test_bundle_trajectory_is_one_input_and_not_a_folder_of_them(tmp_path):
+    ase.io.write(tmp_path / "run.bundle", [bulk("Cu"), bulk("Cu", a=4)], format="bundletrajectory")
+    assert [atoms.get_chemical_formula() for atoms in read_structures(tmp_path)] == ["Cu", "Cu"]
 
 
 def test_database_gives_every_row_with_its_keys(tmp_path):

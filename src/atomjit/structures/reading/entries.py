@@ -9,7 +9,7 @@ from ase import Atoms
 from ase.io.formats import ioformats
 
 from atomjit.structures.reading import cif, database, espresso, general, json_formats, lammps, pdb, poscar, xyz
-from atomjit.structures.reading.formats import detect_format
+from atomjit.structures.reading.formats import detect_format, is_bundle
 from atomjit.structures.reading.sites import check_definite
 from atomjit.structures.reading.text import Frame
 from atomjit.support.errors import StructureError
@@ -64,7 +64,7 @@ def read_entries(files: Iterable[Path], format: str | None = None) -> Iterator[E
     for path in files:
         count, name = 0, format
         try:
-            if path.stat().st_size == 0:
+            if path.is_file() and path.stat().st_size == 0:
                 raise StructureError("the file is empty.")
             name = name or detect_format(path)
             if name is None:
@@ -83,7 +83,7 @@ def find_files(paths: Iterable[str | os.PathLike[str]]) -> tuple[list[Path], lis
     found: dict[Path, Path] = {}
     skipped: list[Path] = []
     for path in map(Path, paths):
-        if path.is_file():
+        if path.is_file() or is_bundle(path):
             files = [path]
         elif path.is_dir():
             files = []
@@ -104,7 +104,7 @@ def _walk(folder: Path) -> Iterator[Path]:
     for path in sorted(folder.iterdir()):
         if path.name.startswith("."):
             continue
-        if path.is_file():
+        if path.is_file() or is_bundle(path):
             yield path
         elif path.is_dir() and not (path.is_symlink() and folder.resolve().is_relative_to(path.resolve())):
             yield from _walk(path)

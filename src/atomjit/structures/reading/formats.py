@@ -51,8 +51,15 @@ _BY_CONTENT_ALONE = (
 _JSON_KEYS = ('"sites"', '"cartesian_site_positions"', '"positions"')
 
 
+def is_bundle(path: Path) -> bool:
+    """ASE's BundleTrajectory is a folder, but counts as one file."""
+    return (path / "metadata.json").is_file() and (path / "frames").is_file()
+
+
 def detect_format(path: Path, strict: bool = False) -> str | None:
     """ASE's name for the format, or None. With `strict`, a general suffix such as .json is not evidence enough."""
+    if is_bundle(path):
+        return "bundletrajectory"
     with open_with_compression(str(path), "rb") as stream:
         raw = stream.read(PEEK_BYTES)
     head = re.sub(r"\r\n?", "\n", webencodings.decode(raw, "utf-8")[0]) + "\n"

@@ -15,7 +15,8 @@ from atomjit.structures.reading.text import Frame, read_lines
 from atomjit.support.errors import StructureError
 
 # Binary, though ASE does not mark them so because it opens them by name.
-_BINARY = {"abinit-gsr", "gpw", "netcdftrajectory"}
+_BINARY = {"abinit-gsr", "bundletrajectory", "gpw", "netcdftrajectory"}
+_ENDS_IN_BLANK_LINE = {"castep-geom", "castep-md"}
 _UNNAMED_ELEMENTS = {"lammps-dump-binary", "cp2k-dcd"}
 
 
@@ -49,7 +50,7 @@ def _read(path: Path, format: str) -> Iterator[Atoms]:
             with open_with_compression(str(path), "rb") as source, copy.open("wb") as target:
                 shutil.copyfileobj(source, target)
         else:
-            _write_clean(path, copy)
+            _write_clean(path, copy, "\n" * (format in _ENDS_IN_BLANK_LINE))
         if binary or not ioformats[format].acceptsfd:
             yield from read(copy)
             return
@@ -59,8 +60,8 @@ def _read(path: Path, format: str) -> Iterator[Atoms]:
             yield from read(stream)
 
 
-def _write_clean(path: Path, copy: Path) -> None:
-    """As UTF-8 with plain newlines, and no blank lines at the end."""
+def _write_clean(path: Path, copy: Path, ending: str) -> None:
+    """As UTF-8 with plain newlines, and `ending` in place of any blank lines at the end."""
     with copy.open("w", encoding="utf-8") as target:
         blank = 0
         for line in read_lines(path):
@@ -69,3 +70,4 @@ def _write_clean(path: Path, copy: Path) -> None:
             else:
                 target.write("\n" * blank + line)
                 blank = 0
+        target.write(ending)

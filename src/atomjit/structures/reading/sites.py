@@ -37,8 +37,9 @@ def refuse_partial(site: str, occupancy: object) -> NoReturn:
 def check_definite(atoms: Atoms) -> None:
     if len(atoms) == 0:
         raise StructureError("there are no atoms in it. If the format was mistaken, name it with --format.")
-    if not atoms.numbers.all():
-        raise StructureError(f"atom {atoms.numbers.argmin()} has no element (X). Name its element or remove it.")
+    if not (known := (atoms.numbers > 0) & (atoms.numbers < len(chemical_symbols))).all():
+        atom = known.argmin()
+        raise StructureError(f"atom {atom} has no element (Z = {atoms.numbers[atom]}). Name its element or remove it.")
     # ASE fills a shared site with its majority element, and carries the truth along in this entry.
     occupancies = atoms.info.get("occupancy")
     if isinstance(occupancies, dict):
