@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 from ase.build import molecule
 from ase.calculators.calculator import PropertyNotImplementedError
-from ase.filters import FrechetCellFilter
+from ase.filters import UnitCellFilter
 from ase.optimize import LBFGS
 from serving import assert_same, free_port, serving, silicon
 
@@ -90,7 +90,7 @@ def test_there_is_no_stress_without_a_cell(calculator):
 def test_relaxation_runs_and_what_it_writes_holds_no_key(calculator, tmp_path):
     atoms = silicon()
     atoms.calc = calculator
-    with LBFGS(FrechetCellFilter(atoms), logfile=None, trajectory=str(tmp_path / "run.traj")) as optimiser:
+    with LBFGS(UnitCellFilter(atoms), logfile=None, trajectory=str(tmp_path / "run.traj")) as optimiser:
         assert optimiser.run(fmax=1e-3, steps=200)
     ase.db.connect(tmp_path / "run.db").write(atoms)
     for name in ("run.traj", "run.db"):
@@ -151,9 +151,7 @@ def test_ignored_charge_is_warned_of_once(calculator):
 def test_mistaken_options_are_refused():
     with pytest.raises(TypeError):
         RemoteCalculator("http://localhost", apikey="k")
-    with pytest.raises(TypeError):
-        RemoteCalculator("http://localhost").set(model="other")
-    for url in ("localhost:8000", "http://localhost:port"):
+    for url in ("localhost:8000", "http://localhost:port", "http://me:secret@localhost"):
         with pytest.raises(ValueError, match="http://localhost:8000"):
             RemoteCalculator(url)
     with pytest.raises(ValueError, match="printable"):

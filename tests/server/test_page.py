@@ -123,7 +123,7 @@ def test_name_chooses_no_path_and_notes_tell_what_was_ignored(server, tmp_path):
 
 
 def test_other_formats_are_not_parsed(server):
-    response = upload(server, "geometry.in", written(silicon(), "aims"))
+    response = upload(server, "geometry.in", "atom 0.0 0.0 0.0 H\natom 0.0 0.0 0.7 H\n")
     assert (response.status_code, "CIF, POSCAR and XYZ" in response.text) == (422, True)
 
 

@@ -1,6 +1,6 @@
 """The routes, and the OpenAPI document that describes them."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from importlib.metadata import version
 from typing import Any
 
@@ -10,6 +10,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from atomjit.server import schemas
 from atomjit.server.batcher import Outcome
@@ -19,6 +20,8 @@ from atomjit.server.parsing import parse_batch, parse_structure
 from atomjit.server.replies import Refusal, error_fields, json_response, refusal_for, result_fields
 from atomjit.server.service import Service
 from atomjit.support.errors import AtomjitError
+
+Endpoint = Callable[[Request], Awaitable[Response]]
 
 _REFUSALS = {
     400: "The body is not JSON",
@@ -42,15 +45,33 @@ def build_app(service: Service, api_key: str | None) -> FastAPI:
         swagger_ui_parameters={"validatorUrl": None},
         exception_handlers={AtomjitError: _refuse, Refusal: _refuse, HTTPException: _refuse},
     )
+    app.add_middleware(_Shortcut, path="/predict", endpoint=_add_predictions(app, service))
     app.add_middleware(Gate, limits=service.limits, api_key=api_key, metrics=service.metrics)
-    _add_predictions(app, service)
     _add_status(app, service)
     add_page(app, service)
     _complete_document(app.openapi(), needs_key=api_key is not None)
     return app
 
 
-def _add_predictions(app: FastAPI, service: Service) -> None:
+class _Shortcut:
+    """Calls one POST route directly. FastAPI's routing is a quarter of what the event loop spends on a request."""
+
+    def __init__(self, app: ASGIApp, path: str, endpoint: Endpoint) -> None:
+        self._app, self._path, self._endpoint = app, path, endpoint
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] != self._path or scope["method"] != "POST":
+            return await self._app(scope, receive, send)
+        try:
+            response = await self._endpoint(Request(scope, receive))
+        except (AtomjitError, Refusal) as error:
+            response = refusal_for(error).response()
+        await response(scope, receive, send)
+
+
+def _add_predictions(app: FastAPI, service: Service) -> Endpoint:
+    """Returns the route for one structure."""
+
     # Bodies are parsed by us: FastAPI's own validation is lax, and its error handler fails on NaN.
     @app.post("/predict", responses=_responses(schemas.Prediction, *_REFUSALS), openapi_extra=_body("Structure"))
     async def predict(request: Request) -> Response:
@@ -72,6 +93,8 @@ def _add_predictions(app: FastAPI, service: Service) -> None:
             if isinstance(outcome, Exception):
                 service.metrics.errors.labels(refusal_for(outcome).status).inc()
         return await service.code(request, _batch_response, outcomes)
+
+    return predict
 
 
 def _add_status(app: FastAPI, service: Service) -> None:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 import psutil
 import uvicorn
+import uvloop
 
 from atomjit.server.app import build_app
 from atomjit.server.limits import Limits
@@ -46,7 +47,7 @@ def serve(
     server = uvicorn.Server(
         uvicorn.Config(
             build_app(service, api_key),
-            http="h11",  # it bounds the size of headers, which httptools does not
+            http="h11",  # httptools is quicker, but takes headers of any size and loses the body of an h2c upgrade
             ws="none",
             lifespan="off",
             log_level="warning",
@@ -72,7 +73,7 @@ def serve(
         signal.signal(stop, server.handle_exit)
     _say(f"Listening on http://{f'[{address}]' if ':' in address else address}:{port}")
     threading.Thread(target=start_models, name="load", daemon=True).start()
-    loop = asyncio.new_event_loop()
+    loop = uvloop.new_event_loop()
     loop.run_until_complete(_run(server, listener))
     if failures:
         raise failures[0]

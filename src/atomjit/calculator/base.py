@@ -1,0 +1,71 @@
+"""What the local and the remote calculator have in common. It imports neither torch nor JAX."""
+
+from abc import abstractmethod
+from typing import Any
+
+from ase import Atoms
+from ase.calculators.calculator import BaseCalculator, PropertyNotImplementedError
+
+from atomjit.structures.result import Result
+from atomjit.structures.validation import warn_if_charged
+from atomjit.support.errors import StructureError
+
+_COMPARED = ("positions", "numbers", "cell", "pbc")
+
+
+class ModelCalculator(BaseCalculator):
+    """ASE's side of a calculator. A subclass gives the result for one structure; `parameters` go into trajectories."""
+
+    implemented_properties = ["energy", "free_energy", "energies", "forces", "stress"]  # noqa: RUF012
+
+    def __init__(self, model_name: str, parameters: dict[str, Any]) -> None:
+        super().__init__(parameters=parameters)
+        self._model_name = model_name
+        self._warned_of_charge = False
+
+    @abstractmethod
+    def _predict(self, atoms: Atoms) -> Result: ...
+
+    def _get_name(self) -> str:
+        return "atomjit"
+
+    def todict(self) -> dict[str, Any]:
+        return dict(self.parameters)
+
+    def reset(self) -> None:
+        self.atoms, self.results = None, {}
+
+    def check_state(self, atoms: Atoms, tol: float = 1e-15) -> list[str]:
+        """ASE's own comparison costs a tenth of a small step, and also looks at arrays that no model here reads."""
+        if self.atoms is None:
+            return list(_COMPARED)
+        return [name for name in _COMPARED if _bytes_of(self.atoms, name) != _bytes_of(atoms, name)]
+
+    def get_property(self, name: str, atoms: Atoms | None = None, allow_calculation: bool = True) -> Any:
+        if atoms is not None and not self._warned_of_charge:
+            self._warned_of_charge = warn_if_charged(atoms, self._model_name)
+        try:
+            return super().get_property(name, atoms, allow_calculation)
+        except PropertyNotImplementedError:
+            reasons = {
+                "stress": "There is no stress without three cell vectors. Give the structure a cell.",
+                "energies": f"{self._model_name} gives one energy for each structure, not for each atom.",
+            }
+            if name in reasons:
+                raise PropertyNotImplementedError(reasons[name]) from None
+            raise
+
+    def calculate(self, atoms: Atoms | None = None, properties: Any = None, system_changes: Any = None) -> None:
+        atoms = self.atoms if atoms is None else atoms
+        if atoms is None:
+            raise StructureError("The calculator has no structure yet. Attach it with atoms.calc = calculator.")
+        self.results = {}
+        if self.check_state(atoms):
+            self.atoms = atoms.copy()
+        result = self._predict(atoms)
+        values = {**vars(result), "free_energy": result.energy}
+        self.results = {name: value for name, value in values.items() if value is not None}
+
+
+def _bytes_of(atoms: Atoms, name: str) -> bytes:
+    return getattr(atoms, name)[:].tobytes()
