@@ -79,11 +79,20 @@ def _of_vectors(node: Node, sign: int) -> Callable[[np.ndarray], np.ndarray]:
     return lambda v: evaluate(node, NUMPY, Counts(len(v) + 2, len(v), len(v) // 2 + 1), {"edge_vec": sign * v})
 
 
+def _hides_gradient(*outputs: Node) -> bool:
+    """Whether a gradient is stopped on the way to the edge vectors. A mask made by comparing them has none to stop."""
+    smooth: set[Node] = set()
+    for node in ordered(*outputs):
+        if node.dtype == FLOAT and (node.op == "input" or smooth.intersection(node.inputs)):
+            smooth.add(node)
+    return any(node.op == "stop_gradient" for node in smooth)
+
+
 def _tabulated(found: Recognised, y: Node, w: Node, cutoff: float, degree: int, sign: int) -> Recognised | None:
     if not y.sources | w.sources <= {"edge_vec", "counts"}:
         return None
     # The kernel differentiates what it tabulates, so nothing on the way may hide its gradient.
-    if any(node.op == "stop_gradient" and "edge_vec" in node.sources for node in ordered(y, w)):
+    if _hides_gradient(y, w):
         return None
     weights = _of_vectors(w, sign)
     polynomials = fit_polynomials(_of_vectors(y, sign), cutoff)

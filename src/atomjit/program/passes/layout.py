@@ -20,6 +20,7 @@ from atomjit.program.passes.simplify import value_of
 
 _MOST_COLUMNS = 1 << 17
 _MOST_PIECES = 32
+_FEW_COLUMNS = 32
 
 
 def choose_layouts(output: Node) -> Node:
@@ -34,6 +35,7 @@ class _Layout:
         self.blocks = Blocks()
         self._columns: dict[Node, Columns] = {}
         self._dense: dict[Node, Node] = {}
+        self._joined: dict[tuple, Node] = {}
 
     def dense(self, node: Node) -> Node:
         if node not in self._dense:
@@ -155,12 +157,21 @@ class _Layout:
         index, scale = (array.reshape(-1, len(weights)) for array in (x.index, x.scale))
         if (groups := self.split_by_block(index)) is None:
             return None
-        parts = [self.product(index[:, at], scale[:, at], weights[at]) for at in groups if scale[:, at].any()]
+        if len(groups) > 1 and len(weights) <= _FEW_COLUMNS and not self.has_raw_messages(index[0]):
+            # Joining a few columns moves less than adding up a wide product for each block.
+            key = index.shape, index.tobytes(), scale.tobytes()
+            joined = self._joined.setdefault(key, self.blocks.fetch_whole(index, scale))
+            parts = [build.matmul(joined, build.constant(weights))]
+        else:
+            parts = [self.product(index[:, at], scale[:, at], weights[at]) for at in groups if scale[:, at].any()]
         shape = (*x.index.shape[:-1], weights.shape[1])
         if parts:
             index = self.blocks.add(functools.reduce(add_blocks, parts)).reshape(shape)
         result = replace(x, index=index if parts else np.full(shape, ONE), scale=np.full(shape, float(bool(parts))))
         return _swap(result) if flipped else result
+
+    def has_raw_messages(self, index: np.ndarray) -> bool:
+        return any(self.blocks.nodes[block].attrs.get("raw") for block in np.unique(self.blocks.owner(index)))
 
     def product(self, index: np.ndarray, scale: np.ndarray, weights: np.ndarray) -> Node:
         if (scale == scale[0]).all():
