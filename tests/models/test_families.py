@@ -56,12 +56,17 @@ def test_nequip_matches_its_own_calculator(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def mace(tmp_path_factory):
-    """A folder with two MACE models and their calculator's results, and the measurements on them."""
+def mace_python():
     if not MACE_PYTHON.exists():
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs mace-torch in {MACE_PYTHON}")
+    return MACE_PYTHON
+
+
+@pytest.fixture(scope="module")
+def mace(mace_python, tmp_path_factory):
+    """A folder with two MACE models and their calculator's results, and the measurements on them."""
     folder = tmp_path_factory.mktemp("mace")
-    return folder, measured_apart(MACE_PYTHON, folder, "mace-mp-0", "mace-two-heads")
+    return folder, measured_apart(mace_python, folder, "mace-mp-0", "mace-two-heads")
 
 
 def export_mace(folder, *options):
@@ -73,7 +78,7 @@ def test_mace_matches_its_own_calculator(mace):
     _, rows = mace
     for row in rows:
         assert_parity(row, fused=2)
-        assert "3 × MACE Contraction" in row["report"]
+        assert "2 × MACE SymmetricContraction" in row["report"]
 
 
 def test_a_mace_with_two_heads_lists_them(mace):
@@ -92,3 +97,10 @@ def test_a_mace_export_runs_where_mace_is_not_installed(mace):
         assert result.energy == pytest.approx(atoms.get_potential_energy(), abs=2e-5 * len(atoms))
         np.testing.assert_allclose(result.forces, atoms.get_forces(), rtol=0, atol=2e-4)
         np.testing.assert_allclose(result.stress, atoms.get_stress(), rtol=0, atol=2e-5)
+
+
+def test_the_rewritten_contraction_is_exact_at_any_order(mace_python):
+    script = Path(__file__).with_name("mace_contractions.py")
+    process = subprocess.run([mace_python, script], capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr
+    assert max(json.loads(process.stdout.splitlines()[-1])) < 1e-12

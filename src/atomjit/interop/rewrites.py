@@ -7,14 +7,14 @@ under their names, and each conversion is checked against a copy that was not re
 import functools
 import math
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-_ROUNDING = 1e-13  # coefficients of order one that differ by less are the same number
-_MOST_TERMS = 2000  # a longer polynomial takes XLA too long to compile
+_ROUNDING = 1e-13  # coefficients are of order one, so smaller ones are zero
 
 
 def rewrite(module: torch.nn.Module) -> list[str]:
@@ -35,10 +35,8 @@ def _replacement(layer: Any) -> "AttributeLinear | SparseContraction | None":
     if kind == ("e3nn", "FullyConnectedTensorProduct"):
         if layer.internal_weights and layer.instructions and all(ir.l == 0 for _, ir in layer.irreps_in2):
             return AttributeLinear(layer)
-    elif kind == ("mace", "Contraction"):
-        contraction = SparseContraction(layer)
-        if all(contraction.polynomials) and sum(map(len, contraction.polynomials)) <= _MOST_TERMS:
-            return contraction
+    elif kind == ("mace", "SymmetricContraction"):
+        return SparseContraction(layer)
     return None
 
 
@@ -76,80 +74,67 @@ class AttributeLinear(torch.nn.Module):
         return torch.cat(parts, dim=-1)
 
 
-class _Term(NamedTuple):
-    weight: int  # which combination of the path weights multiplies it
-    factors: tuple[int, ...]  # components of the input, ascending
-    coefficient: float
-
-
 class SparseContraction(torch.nn.Module):
-    """MACE's symmetric contraction, written out as a polynomial in each channel's components.
+    """MACE's symmetric contraction, from the few hundred distinct monomials among its tensors' million entries.
 
-    Its dense tensors have about 700,000 entries, for about 400 distinct monomials. Written term by term, they fuse into
-    loops over the channels with nothing wide in memory, which gathers and matrix products do not.
+    Each output is a sum of terms: a weight, times one component of the input, times a combination of the products of
+    the remaining factors. Small matrices pick and combine those, so the graph stays short and compiles quickly.
     """
 
-    summary = "MACE Contraction, as its distinct non-zero monomials"
+    summary = "MACE SymmetricContraction, as its distinct non-zero monomials"
 
     def __init__(self, original: Any) -> None:
         super().__init__()
-        self.weights_max, self.weights = original.weights_max, original.weights
-        self.combinations: list[Tensor] = []  # [combinations, paths] for each order, the highest first
-        terms: dict[int, list[_Term]] = {}
-        for order in range(original.correlation, 0, -1):
-            monomials, coefficients = _symmetrise(getattr(original, f"U_matrix_{order}").detach().numpy(), order)
-            rows, columns = np.nonzero(np.abs(coefficients).max(axis=2, initial=0) > _ROUNDING)
-            directions, which, scales = _directions(coefficients[rows, columns])
-            first = sum(map(len, self.combinations))
-            for row, column, index, scale in zip(rows, columns, which, scales, strict=True):
-                terms.setdefault(int(row), []).append(_Term(first + index, tuple(monomials[column].tolist()), scale))
-            self.combinations.append(torch.from_numpy(directions))
-        self.polynomials = [terms.get(row, []) for row in range(len(coefficients))]
+        self.contractions = original.contractions  # for their weights
+        self.rows: list[int] = []  # 2l + 1 for each contraction
+        self.mixing: list[Tensor] = []  # [terms, paths] for each tensor of weights
+        terms: list[_Term] = []
+        for contraction in self.contractions:
+            first_row = sum(self.rows)
+            for order in range(contraction.correlation, 0, -1):
+                tensor = getattr(contraction, f"U_matrix_{order}").detach().numpy()
+                found = list(_terms(tensor, order, first_row))
+                self.mixing.append(torch.tensor(np.reshape([term.paths for term in found], (-1, tensor.shape[-1]))))
+                terms += found
+            self.rows.append(len(tensor) if tensor.ndim == 3 else 1)
+        products = sorted({factors for term in terms for factors in term.products})
+        # Lower orders are filled up with one more component, which is always one.
+        pick, depth = torch.eye(tensor.shape[-2] + 1, dtype=torch.float64), max(1, *map(len, products))
+        self.factors = [pick[:, [(*factors, *[-1] * depth)[k] for factors in products]] for k in range(depth)]
+        self.combine = pick.new_tensor([[term.products.get(factors, 0) for term in terms] for factors in products])
+        self.component = pick[:, [term.component for term in terms]]
+        self.add_up = torch.eye(sum(self.rows), dtype=torch.float64)[[term.row for term in terms]]
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
         """x is [atoms, channels, components] and y [atoms, elements]."""
-        pairs = zip(self.combinations, (self.weights_max, *self.weights), strict=True)
-        table = torch.cat([combination.to(weight) @ weight for combination, weight in pairs], dim=1)
-        weights = (y @ table.flatten(1)).unflatten(1, table.shape[1:]).unbind(1)
-        components = x.transpose(1, 2).unbind(1)
-
-        @functools.cache
-        def monomial(factors: tuple[int, ...]) -> Tensor:
-            return components[factors[0]] * monomial(factors[1:]) if factors[1:] else components[factors[0]]
-
-        rows = []
-        for polynomial in self.polynomials:
-            sums: dict[int, Tensor] = {}
-            for weight, factors, coefficient in polynomial:
-                term = monomial(factors) if coefficient == 1 else monomial(factors) * coefficient
-                sums[weight] = sums[weight] + term if weight in sums else term
-            rows.append(functools.reduce(torch.add, (weights[k] * total for k, total in sums.items())))
-        return torch.stack(rows, dim=1).transpose(1, 2).flatten(1)
+        weights = [weight for part in self.contractions for weight in (part.weights_max, *part.weights)]
+        pairs = zip(weights, self.mixing, strict=True)
+        table = torch.cat([weight.transpose(1, 2) @ mixing.T for weight, mixing in pairs], dim=2)
+        x = torch.cat([x, x.new_ones(*x.shape[:2], 1)], dim=2)
+        products = functools.reduce(torch.mul, (x @ factor for factor in self.factors))
+        terms = (products @ self.combine) * (x @ self.component) * (y @ table.flatten(1)).unflatten(1, table.shape[1:])
+        return torch.cat([block.flatten(1) for block in (terms @ self.add_up).split(self.rows, dim=2)], dim=1)
 
 
-def _symmetrise(tensor: np.ndarray, order: int) -> tuple[np.ndarray, np.ndarray]:
-    """Add up the entries of each monomial. Returns factors [monomials, order] and sums [rows, monomials, paths]."""
+class _Term(NamedTuple):
+    row: int  # of the output
+    component: int
+    products: dict[tuple[int, ...], float]  # the remaining factors, and their coefficient
+    paths: np.ndarray  # the combination of the path weights that multiplies it
+
+
+def _terms(tensor: np.ndarray, order: int, first_row: int) -> Iterator[_Term]:
+    """Split [rows, components (order times), paths] into as few terms as give the same polynomial."""
     components, paths = tensor.shape[-2:]
     factors = np.sort(np.indices((components,) * order).reshape(order, -1).T, axis=1)
     monomials, which = np.unique(factors, axis=0, return_inverse=True)
-    entries = tensor.reshape(-1, len(factors), paths)
-    coefficients = np.zeros((len(entries), len(monomials), paths))
-    np.add.at(coefficients.swapaxes(0, 1), which.ravel(), entries.swapaxes(0, 1))
-    return monomials, coefficients
-
-
-def _directions(vectors: np.ndarray) -> tuple[np.ndarray, list[int], list[float]]:
-    """Group parallel vectors. Returns one vector for each group, then every vector's group and multiple of it."""
-    directions, which, scales = np.empty((0, vectors.shape[1])), [], []
-    for vector in vectors:
-        multiples = directions @ vector / np.square(directions).sum(axis=1)
-        (matches,) = np.nonzero(np.abs(multiples[:, None] * directions - vector).max(axis=1) < _ROUNDING)
-        if len(matches):
-            multiple = float(multiples[matches[0]])
-            which.append(int(matches[0]))
-            scales.append(1.0 if abs(multiple - 1) < _ROUNDING else multiple)
-        else:
-            which.append(len(directions))
-            scales.append(1.0)
-            directions = np.vstack([directions, vector])
-    return directions, which, scales
+    for row, entries in enumerate(tensor.reshape(-1, len(factors), paths), first_row):
+        coefficients = np.zeros((len(monomials), paths))
+        np.add.at(coefficients, which.ravel(), entries)
+        present = np.abs(coefficients).max(axis=1) > _ROUNDING
+        for component in np.unique(monomials[present, 0]).tolist():
+            chosen = present & (monomials[:, 0] == component)
+            remaining = list(map(tuple, monomials[chosen, 1:].tolist()))
+            left, sizes, right = np.linalg.svd(coefficients[chosen], full_matrices=False)
+            for k in np.flatnonzero(sizes > _ROUNDING):
+                yield _Term(row, component, dict(zip(remaining, left[:, k].tolist(), strict=True)), sizes[k] * right[k])

@@ -80,6 +80,7 @@ def _converted(family: Family, path: Path, head: str | None, name: str) -> bytes
 def _capture_apart(family: Family, path: Path, head: str | None, name: str) -> bytes:
     """Capture in another process, because importing a model's package changes global state and holds on to memory."""
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "CUDA_VISIBLE_DEVICES": ""}
+    environment["OMP_WAIT_POLICY"] = "passive"  # torch's threads otherwise spin, and crawl on a busy machine
     with tempfile.TemporaryDirectory(prefix="atomjit-") as folder:
         output = Path(folder, "program")
         arguments = [str(output), family.module, str(path), name, *([] if head is None else [head])]
