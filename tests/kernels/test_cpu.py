@@ -1,0 +1,163 @@
+"""The generated kernels against the XLA back end, on random irreps, with each compiler and vector width."""
+
+import shutil
+import sys
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from ase.build import bulk
+
+from atomjit.kernels import harmonics, xla
+from atomjit.kernels.cpu import atomwise, convolution, toolchain
+from atomjit.kernels.spec import Atomwise, Block, Edges, Path, Spec, Step, Term
+from atomjit.kernels.table import CPU_DEGREE, tabulate
+from atomjit.support.errors import ModelError
+
+POLYNOMIALS = (
+    (((0, 0, 0), 1.3),),
+    (((1, 0, 0), 1.0),),
+    (((0, 1, 0), -2.0),),
+    *((((i, j, 3 - i - j), 1.0), ((1, 1, 1), 0.5)) for i in range(3) for j in range(2)),
+)
+
+
+@pytest.fixture(params=[("cc", None), ("zig", None), ("cc", 16), ("cc", 64)], ids=str)
+def toolchains(request, monkeypatch):
+    """Other vector widths run here too: the compiler splits or pads them."""
+    compiler, width = request.param
+    if compiler == "zig":
+        pytest.importorskip("ziglang")
+    elif not shutil.which(compiler):
+        pytest.skip("needs a C compiler")
+    if compiler == "zig":
+        monkeypatch.setenv("PATH", "")  # as for someone who has only pip
+    else:
+        monkeypatch.setenv("CC", compiler)
+    flags, size, registers = toolchain._instruction_set()
+    marked = (*flags, f"-DCOMPILER={compiler}")  # so that neither finds the other's cache entry
+    monkeypatch.setattr(toolchain, "_instruction_set", lambda: (marked, width or size, 32 if width else registers))
+    toolchain.register.cache_clear()
+    yield
+    toolchain.register.cache_clear()
+
+
+def random_convolution(seed):
+    random = np.random.default_rng(seed)
+    inputs, outputs = (Block(1, 40), Block(3, 7), Block(2, 32)), (Block(1, 3), Block(5, 33))
+    paths, column = [], 0
+    for source, target in (0, 0), (0, 1), (1, 1), (1, 1), (2, 0):
+        shape = inputs[source].rows, len(POLYNOMIALS), outputs[target].rows
+        places = random.permutation(np.argwhere(np.ones(shape)))[:7].tolist()
+        paths.append(Path(source, target, column, tuple(Term(*place, random.normal()) for place in places)))
+        column += inputs[source].channels
+    mixing = [random.normal(size=(inputs[p.source].channels, outputs[p.target].channels)) for p in paths]
+    return Spec(inputs, outputs, tuple(paths), len(POLYNOMIALS), column), mixing
+
+
+def random_edges(random, atoms=700):
+    """Empty rows, a row longer than a segment, edges in the skin, padding, and enough for several waves of tiles."""
+    degrees = random.integers(0, 50, atoms)
+    degrees[[0, 9, -2, -1]], degrees[5] = 0, 170
+    receivers = np.concatenate([np.repeat(np.arange(atoms), degrees), [atoms] * 9]).astype(np.int32)
+    senders = random.integers(atoms, size=len(receivers)).astype(np.int32)
+    senders[(random.random(len(senders)) < 0.1) | (receivers == atoms)] = atoms
+    return Edges(senders, np.cumsum([0, *degrees]).astype(np.int32), receivers=receivers), senders < atoms
+
+
+def assert_same_values_and_gradients(found, expected, operands, tolerance):
+    def both(function):
+        values, pull = jax.vjp(function, *operands)
+        return values, pull([jnp.cos(jnp.arange(v.size, dtype=v.dtype)).reshape(v.shape) for v in values])
+
+    for one, other in zip(*(jax.tree.leaves(jax.jit(both, static_argnums=0)(f)) for f in (found, expected)), strict=True):
+        np.testing.assert_allclose(one, other, rtol=0, atol=tolerance * np.abs(other).max(), equal_nan=False)
+
+
+def test_tabulated_convolution_matches_xla(toolchains):
+    (spec, mixing), random = random_convolution(0), np.random.default_rng(0)
+    edges, real = random_edges(random)
+    frequencies = random.uniform(0.5, 3, spec.columns).astype(np.float32)
+    table = tabulate(lambda r: np.sin(r[:, None] * frequencies), 5.0, CPU_DEGREE)
+    tabulated = replace(spec, polynomials=POLYNOMIALS)
+    fused, packed = convolution.bind(tabulated, "float32"), convolution.pack(tabulated, table, mixing, "float32")
+
+    def plain(xs, vectors):
+        r = jnp.linalg.norm(vectors, axis=1, keepdims=True)
+        y = jnp.stack([harmonics.evaluate(terms, *(vectors / r).T) for terms in POLYNOMIALS], axis=1)
+        w = jnp.sin(r * frequencies) * real[:, None]
+        return xla.convolve(spec, xs, y, w, mixing, edges.senders, edges.receivers, "cpu")
+
+    xs = [random.normal(size=(len(edges.rows), *block)).astype(np.float32) for block in spec.inputs]
+    vectors = (random.uniform(0.3, 2.8, (len(real), 3)) * random.choice([-1, 1], (len(real), 3))).astype(np.float32)
+    assert_same_values_and_gradients(lambda xs, v: fused(packed, xs, v, edges), plain, (xs, vectors), 2e-5)
+
+
+def test_convolution_with_explicit_weights_matches_xla_in_float64():
+    (spec, mixing), random = random_convolution(1), np.random.default_rng(1)
+    edges, real = random_edges(random, atoms=40)
+    fused, packed = convolution.bind(spec, "float64"), convolution.pack(spec, None, mixing, "float64")
+    xs = [random.normal(size=(len(edges.rows), *block)) for block in spec.inputs]
+    y, w = (random.normal(size=(len(real), width)) for width in (spec.harmonics, spec.columns))
+    with jax.enable_x64():
+        assert_same_values_and_gradients(
+            lambda xs, y, w: fused(packed, xs, (y, w), edges),
+            lambda xs, y, w: xla.convolve(spec, xs, y, w * real[:, None], mixing, edges.senders, edges.receivers, "cpu"),
+            (xs, y, w),
+            1e-13,
+        )
+
+
+def test_per_atom_layers_match_jax(toolchains):
+    random = np.random.default_rng(0)
+    first, second, shift = (random.normal(size=shape).astype(np.float32) for shape in ((32, 64), (32, 32), (1, 64)))
+    steps = (
+        Step("input", (), Block(3, 32)),
+        Step("fixed_input", (), Block(1, 5)),
+        Step("matmul", (0,), Block(3, 64)),
+        Step("constant", (), Block(1, 64)),
+        Step("subtract", (3, 2), Block(3, 64)),
+        Step("square", (4,), Block(3, 64)),
+        Step("sum", (5,), Block(1, 1)),
+        Step("sqrt", (6,), Block(1, 1)),
+        Step("divide", (4, 7), Block(3, 64)),
+        Step("slice", (8,), Block(3, 32), (0, 16)),
+        Step("slice", (4,), Block(1, 32), (2, 1)),
+        Step("sigmoid", (10,), Block(1, 32)),
+        Step("multiply", (9, 11), Block(3, 32)),
+        Step("matmul", (9,), Block(3, 32)),
+        Step("add", (12, 13), Block(3, 32)),
+        Step("slice", (14,), Block(3, 5), (0, 2)),
+        Step("multiply", (15, 1), Block(3, 5)),
+        Step("tanh", (16,), Block(3, 5)),
+        Step("sum", (17,), Block(1, 5)),
+        Step("sum", (14,), Block(3, 1)),
+    )
+    spec, real = Atomwise(steps, (9, 14, 18, 19)), 83
+    fused, packed = atomwise.bind(spec), atomwise.pack(spec, [first, shift, second])
+    fixed = random.normal(size=(90, 1, 5)).astype(np.float32)
+
+    def plain(x):
+        a = shift - x @ first
+        b = (a / jnp.sqrt((a**2).sum((1, 2), keepdims=True)))[..., 16:48]
+        c = b * jax.nn.sigmoid(a[:, 2:, 1:33]) + b @ second
+        outputs = b, c, jnp.tanh(c[..., 2:7] * fixed).sum(1, keepdims=True), c.sum(2, keepdims=True)
+        return [output.at[real:].set(0) for output in outputs]
+
+    x = (random.normal(size=(90, 3, 32)) * np.geomspace(0.1, 30, 90)[:, None, None]).astype(np.float32)
+    assert_same_values_and_gradients(lambda x: fused(packed, [x, fixed], np.int32(real)), plain, (x,), 1e-5)
+
+
+def test_results_repeat_exactly(sevennet):
+    atoms = bulk("Si", cubic=True).repeat(2)
+    atoms.rattle(0.1)
+    assert len({sevennet.predict([atoms])[0].forces.tobytes() for _ in range(10)}) == 1
+
+
+def test_a_missing_compiler_names_the_remedy(monkeypatch, tmp_path):
+    monkeypatch.setenv("CC", f"{sys.executable}-absent")
+    monkeypatch.setenv("ATOMJIT_CACHE", str(tmp_path))
+    with pytest.raises(ModelError, match=r'needs a C compiler.*pip install "atomjit\[compiler\]"'):
+        convolution.bind(random_convolution(2)[0], "float32")

@@ -1,0 +1,32 @@
+import numpy as np
+import pytest
+
+from atomjit.kernels.harmonics import evaluate, fit_polynomials
+from atomjit.kernels.table import tabulate
+
+
+@pytest.mark.parametrize("degree", [3, 4])
+def test_values_and_slopes_hold_at_short_range_and_where_the_curvature_jumps(degree):
+    def radial(r):
+        return np.stack([np.sin(4 * r) / r, np.cos(r) - np.maximum(r - 4.4321, 0) ** 2], axis=1)
+
+    table, r = tabulate(radial, 5.0, degree), np.linspace(0.1, 4.9999, 20001)
+    np.testing.assert_allclose(table(r), radial(r), rtol=0, atol=2e-6)
+    slopes = ((function(r + 1e-6) - function(r - 1e-6)) / 2e-6 for function in (table, radial))
+    np.testing.assert_allclose(*slopes, rtol=0, atol=3e-4)
+
+
+@pytest.mark.parametrize("radial", [np.floor, lambda r: np.abs(r - 2.345), lambda r: np.where(r < 0.2, np.nan, r)])
+def test_a_step_a_kink_or_a_nan_gets_no_table(radial):
+    assert tabulate(lambda r: radial(r)[:, None], 5.0) is None
+
+
+def test_harmonics_are_read_from_the_model_whatever_its_convention():
+    def angular(vectors):
+        x, y, z = (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).T
+        return np.stack([0 * x + 0.3, -y, 3 * z**2 - 1, x * (5 * y**2 - 1)], axis=1)
+
+    unit = np.array([[0.6, 0.0, -0.8]])
+    found = [evaluate(terms, *unit[0]) for terms in fit_polynomials(angular, 5.0)]
+    np.testing.assert_allclose(found, angular(unit)[0], atol=1e-8)
+    assert fit_polynomials(lambda vectors: vectors, 5.0) is None, "these depend on the length too"

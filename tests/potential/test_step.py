@@ -1,0 +1,78 @@
+import ase.io
+import jax
+import numpy as np
+from ase import units
+from ase.build import bulk
+from ase.md.verlet import VelocityVerlet
+
+from atomjit import JaxCalculator, load
+from atomjit.potential.engine import Engine
+from atomjit.potential.potential import engine_of
+
+
+def fresh_engine(potential):
+    """One that has met no size yet, whatever other tests have run."""
+    shared = engine_of(potential)
+    return Engine(shared.program, shared.network, shared.device)
+
+
+def test_positions_and_cells_are_donated_to_forces_and_virials(potential):
+    engine = engine_of(potential)
+    batch = engine.pack([engine.graph(bulk("Si"))])
+    with jax.enable_x64():
+        shapes = (batch.capacity.atoms, 3), (batch.capacity.structures, 3, 3)
+        positions, cells = (jax.device_put(np.ones(shape), engine.device) + 0 for shape in shapes)
+        addresses = positions.unsafe_buffer_pointer(), cells.unsafe_buffer_pointer()
+        result = batch.executable.call(engine.network.weights, batch.topology, positions, cells)
+    assert positions.is_deleted() and cells.is_deleted()
+    assert (result.forces.unsafe_buffer_pointer(), result.virials.unsafe_buffer_pointer()) == addresses
+    assert not any(array.is_deleted() for array in jax.tree.leaves((engine.network.weights, batch.topology)))
+
+
+def test_md_compiles_a_handful_of_times_conserves_energy_and_leaves_the_weights_intact(potential, monkeypatch):
+    engine = fresh_engine(potential)
+    monkeypatch.setattr(potential, "_engine", engine)
+    weights = [np.array(array) for array in jax.tree.leaves(engine.network.weights)]
+    atoms = bulk("Si", cubic=True)
+    atoms.set_velocities(np.random.default_rng(0).normal(size=(8, 3)) * 0.08)
+    atoms.calc = JaxCalculator(potential)
+    start, first = atoms.get_total_energy(), potential.predict([bulk("Si")])[0]
+    VelocityVerlet(atoms, units.fs).run(2000)
+    assert abs(atoms.get_total_energy() - start) < 8e-3
+    assert 1 <= len(engine._executables) <= 2
+    for before, after in zip(weights, jax.tree.leaves(engine.network.weights), strict=True):
+        np.testing.assert_array_equal(before, after)
+    assert potential.predict([bulk("Si")])[0].energy == first.energy
+
+
+def test_a_thousand_materials_compile_a_handful_of_times(potential, shared, monkeypatch):
+    engine = fresh_engine(potential)
+    monkeypatch.setattr(potential, "_engine", engine)
+    calculator = JaxCalculator(potential)
+    energies = [calculator.get_potential_energy(atoms) for atoms in ase.io.iread(shared / "data/wbm/sample.extxyz.gz")]
+    assert len(set(energies)) == 1000
+    assert 1 <= len(engine._executables) <= 8
+
+
+def test_the_xla_back_end_gives_the_same_numbers(potential, family):
+    atoms = bulk("NaCl", "rocksalt", a=5.4, cubic=True)
+    atoms.rattle(0.1)
+    plain = load(family, kernel="xla")
+    assert "fused" in engine_of(potential).network.kernel_names[0] and "Nothing was fused" in str(plain.report)
+    (fused,), (found,) = potential.predict([atoms]), plain.predict([atoms])
+    assert abs(found.energy - fused.energy) < 8 * 2e-6
+    np.testing.assert_allclose(found.forces, fused.forces, rtol=0, atol=5e-5)
+    np.testing.assert_allclose(found.stress, fused.stress, rtol=0, atol=2e-6)
+
+
+def test_hessian_matches_finite_differences_where_atoms_meet_their_images(potential64):
+    atoms = bulk("SiC", "zincblende", a=4.3)
+    atoms.rattle(0.05)
+    displaced = []
+    for shift in np.kron(np.eye(6), [[1e-4], [-1e-4]]):
+        displaced.append(atoms.copy())
+        displaced[-1].positions += shift.reshape(2, 3)
+    forces = np.array([result.forces.ravel() for result in potential64.predict(displaced)])
+    hessian = potential64.hessian(atoms)
+    np.testing.assert_allclose(hessian, (forces[1::2] - forces[::2]) / 2e-4, rtol=0, atol=1e-5)
+    np.testing.assert_allclose(hessian, hessian.T, rtol=0, atol=1e-10)

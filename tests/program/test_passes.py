@@ -1,0 +1,83 @@
+"""The passes must keep a graph's value, whatever the graph."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from atomjit.potential.potential import engine_of
+from atomjit.program import build
+from atomjit.program.evaluate import NUMPY, evaluate
+from atomjit.program.graph import ATOMS, FLOAT, Counts, Formula, Node, ordered, resolve
+from atomjit.program.passes.elements import split_offsets, tabulate_elements
+from atomjit.program.passes.layout import choose_layouts
+from atomjit.program.passes.simplify import simplify
+
+WIDTH = 12
+COUNTS = Counts(5, 7, 2)
+
+
+def per_atom(factor):
+    return Formula(((factor, (1, 0, 0)),))
+
+
+def random_layer(random, x, other):
+    """One step from [atoms, WIDTH] to [atoms, WIDTH], in the ways that e3nn's generated code takes them."""
+    rows = int(random.choice([1, 2, 3, 4]))
+    channels, cut = WIDTH // rows, int(random.integers(1, WIDTH))
+    grid = build.reshape(x, (ATOMS, rows, channels))
+
+    def numbers(*shape):
+        return build.constant(random.normal(size=shape) * (random.random(shape) > 0.2))
+
+    choices = [
+        lambda: build.transpose(grid, (0, 2, 1)),
+        lambda: build.transpose(build.apply("sin", build.transpose(grid, (2, 0, 1))), (1, 2, 0)),
+        lambda: build.transpose(build.reshape(x, (WIDTH, ATOMS)), (1, 0)),  # scrambles the atoms
+        lambda: build.concat([build.section(x, 1, cut, WIDTH - cut), build.section(other, 1, 0, cut)], 1),
+        lambda: build.update(x, build.section(other, 1, 3, 4), 1, 1, 2),
+        lambda: build.update(build.full(x.shape, 0.0), build.section(x, 1, 0, cut), 1, 0),
+        lambda: build.take(x, build.constant(random.integers(WIDTH, size=WIDTH)), 1),
+        lambda: build.matmul(build.reshape(x, (per_atom(rows), channels)), numbers(channels, channels)),
+        lambda: build.matmul(numbers(rows, rows), grid),
+        lambda: build.apply(str(random.choice(["add", "subtract", "multiply"])), x, other),
+        lambda: build.apply(str(random.choice(["add", "subtract", "multiply"])), numbers(channels), grid),
+        lambda: build.apply("divide", build.apply("negative", x), 3.0),
+        lambda: build.apply("multiply", grid, build.apply("sigmoid", build.section(grid, 1, 0, 1))),
+        lambda: build.apply("multiply", build.section(grid, 2, 0, 1), build.section(grid, 1, 0, 1)),
+        lambda: build.apply("add", grid, build.reduce(str(random.choice(["sum", "mean", "max"])), grid, (1,))),
+        lambda: build.apply("add", grid, build.reduce("sum", grid, (0, 2) if rows == 2 else (1, 2))),
+        lambda: build.broadcast(build.section(grid, 2, 1, 1), grid.shape),
+    ]
+    return build.reshape(choices[random.integers(len(choices))](), (ATOMS, WIDTH))
+
+
+@settings(max_examples=400)
+@given(st.integers(0, 2**32))
+def test_choosing_layouts_keeps_the_value(seed):
+    random = np.random.default_rng(seed)
+    nodes = [Node("input", (), (ATOMS, WIDTH), FLOAT, {"name": "x"})]
+    for _ in range(7):
+        nodes.append(random_layer(random, nodes[-1], nodes[random.integers(len(nodes))]))
+    inputs = {"x": random.normal(size=(COUNTS.atoms, WIDTH))}
+    optimised = simplify(choose_layouts(simplify(nodes[-1])))
+    found, expected = (evaluate(node, NUMPY, COUNTS, inputs) for node in (optimised, nodes[-1]))
+    assert found.shape == tuple(resolve(dim, COUNTS) for dim in optimised.shape)
+    np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-9)
+
+
+def test_no_layout_change_is_left_in_a_real_model(potential):
+    nodes = ordered(engine_of(potential).network.output)
+    assert not {"transpose", "concat", "update", "scatter", "product"} & {node.op for node in nodes}
+
+
+@pytest.mark.parametrize("by_composition", [False, True])
+def test_only_what_depends_on_an_atoms_own_element_is_tabulated(by_composition):
+    z = build.cast(Node("input", (), (ATOMS,), "int64", {"name": "z"}), FLOAT)
+    offset = build.apply("sin", build.apply("subtract", z, build.reduce("mean", z, (0,))) if by_composition else z)
+    output = build.apply("add", Node("input", (), (ATOMS,), FLOAT, {"name": "x"}), offset)
+    rest, offsets = split_offsets(output, (1, 8, 14))
+    assert offsets.any() != by_composition
+    inputs = {"z": np.array([8, 8, 1, 14, 8]), "x": np.arange(5.0)}
+    found = evaluate(tabulate_elements(rest, (1, 8, 14)), NUMPY, COUNTS, inputs) + offsets[inputs["z"]]
+    np.testing.assert_allclose(found, evaluate(output, NUMPY, COUNTS, inputs), rtol=1e-14)

@@ -1,0 +1,69 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import ase.build
+import ase.io
+import numpy as np
+import pytest
+import safetensors.numpy
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import atomjit
+from atomjit.program.storage import load_program, program_bytes
+from atomjit.support.errors import ModelError
+
+# toys.Equivariant with random weights, and what PyTorch gave for one structure. Never regenerate these.
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1.atomjit"
+
+
+def test_format_1_opens_whole_at_another_size_with_the_fused_kernel():
+    potential, atoms = atomjit.load(FIXTURE, kernel="fused"), ase.io.read(FIXTURE.with_suffix(".extxyz"))
+    assert (potential.cutoff, potential.elements, len(potential.params)) == (3.5, ("H", "O", "Si"), 7)
+    (result,) = potential.predict([atoms.repeat(2)])
+    assert result.energy / 8 == pytest.approx(atoms.get_potential_energy(), abs=1e-6)
+    np.testing.assert_allclose(result.forces[: len(atoms)], atoms.get_forces(), atol=1e-6)
+
+
+def test_an_export_runs_where_torch_cannot_be_imported(sevennet, tmp_path):
+    sevennet.save(tmp_path / "x.atomjit")
+    script = """
+import sys
+sys.modules.update(torch=None, e3nn=None, sevenn=None)
+import atomjit, ase.build
+print(atomjit.load(sys.argv[1], kernel="fused").predict([ase.build.bulk("Si")])[0].energy)
+"""
+    done = subprocess.run([sys.executable, "-c", script, tmp_path / "x.atomjit"], capture_output=True, check=True)
+    assert float(done.stdout) == sevennet.predict([ase.build.bulk("Si")])[0].energy
+
+
+def test_saving_what_was_loaded_loses_nothing():
+    first = load_program(FIXTURE)
+    assert program_bytes(load_program(program_bytes(first))) == program_bytes(first)
+
+
+@settings(max_examples=200)
+@given(st.floats(0, 1, exclude_max=True), st.integers(0, 8))
+def test_a_flipped_bit_or_a_cut_is_refused(where, bit):
+    content = bytearray(FIXTURE.read_bytes())
+    place = int(where * len(content))
+    if bit == 8:
+        del content[place:]
+    else:
+        content[place] ^= 1 << bit
+    with pytest.raises(ModelError, match=r"damaged|Upgrade"):
+        load_program(bytes(content))
+
+
+def test_a_newer_format_is_refused():
+    arrays = safetensors.numpy.load(FIXTURE.read_bytes()) | {"atomjit_format": np.array([2])}
+    with pytest.raises(ModelError, match=r"format version 2.*Upgrade"):
+        load_program(safetensors.numpy.save(arrays))
+
+
+def test_a_failed_save_names_the_path_and_leaves_nothing(tmp_path):
+    (tmp_path / "folder").mkdir()
+    with pytest.raises(ModelError, match=r"Cannot write .*folder"):
+        atomjit.load(FIXTURE).save(tmp_path / "folder")
+    assert [path.name for path in tmp_path.iterdir()] == ["folder"]
