@@ -127,7 +127,9 @@ def test_no_grad_and_detach_stop_the_gradient_as_in_torch():
 
 
 def test_a_weight_that_python_reads_is_not_offered_for_training():
-    module = Pair(lambda self, data, x: x.sum(1) * self.gain.item() * self.gain, gain=torch.nn.Parameter(torch.tensor(2.0)))
+    module = Pair(
+        lambda self, data, x: x.sum(1) * self.gain.item() * self.gain, gain=torch.nn.Parameter(torch.tensor(2.0))
+    )
     potential = convert(module)
     assert_matches(potential, module, crystal())
     assert "gain" not in potential.params
@@ -233,7 +235,9 @@ def test_a_conversion_whose_energies_differ_is_refused(monkeypatch):
 def test_a_kernel_that_differs_is_replaced_with_a_warning(monkeypatch, tmp_path):
     pack = convolution.pack
     monkeypatch.setenv("ATOMJIT_CACHE", str(tmp_path))
-    monkeypatch.setattr(convolution, "pack", lambda spec, table, mixing, dtype: pack(spec, table, [1.01 * m for m in mixing], dtype))
+    monkeypatch.setattr(
+        convolution, "pack", lambda spec, table, mixing, dtype: pack(spec, table, [1.01 * m for m in mixing], dtype)
+    )
     module = Equivariant()
     with pytest.warns(UserWarning, match="runs on XLA(.|\n)*too large"):
         potential = convert(module)

@@ -6,7 +6,6 @@ import jax
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from hypothesis import HealthCheck, assume, example, given, settings
 from hypothesis import strategies as st
 
@@ -175,11 +174,15 @@ def check_in_jax(node, arrays, tensors, expected):
         return (value * weights).sum(), value
 
     with jax.enable_x64():
-        differentiate = jax.jit(jax.grad(weighted, has_aux=True), compiler_options={"xla_backend_optimization_level": 0})
+        differentiate = jax.jit(
+            jax.grad(weighted, has_aux=True), compiler_options={"xla_backend_optimization_level": 0}
+        )
         gradients, found = jax.device_get(differentiate(varying))
     np.testing.assert_allclose(found, expected.detach().double().numpy(), rtol=1e-7, atol=1e-12)
     if expected.requires_grad:
-        wanted = torch.autograd.grad(expected, [tensors[n] for n in varying], torch.tensor(weights), materialize_grads=True)
+        wanted = torch.autograd.grad(
+            expected, [tensors[n] for n in varying], torch.tensor(weights), materialize_grads=True
+        )
         for name, gradient in zip(varying, wanted, strict=True):
             np.testing.assert_allclose(gradients[name], gradient.numpy(force=True), rtol=1e-7, atol=1e-12)
 

@@ -72,7 +72,9 @@ def assert_same_values_and_gradients(found, expected, operands, tolerance):
         values, pull = jax.vjp(function, *operands)
         return values, pull([jnp.cos(jnp.arange(v.size, dtype=v.dtype)).reshape(v.shape) for v in values])
 
-    for one, other in zip(*(jax.tree.leaves(jax.jit(both, static_argnums=0)(f)) for f in (found, expected)), strict=True):
+    for one, other in zip(
+        *(jax.tree.leaves(jax.jit(both, static_argnums=0)(f)) for f in (found, expected)), strict=True
+    ):
         np.testing.assert_allclose(one, other, rtol=0, atol=tolerance * np.abs(other).max(), equal_nan=False)
 
 
@@ -104,7 +106,9 @@ def test_convolution_with_explicit_weights_matches_xla_in_float64():
     with jax.enable_x64():
         assert_same_values_and_gradients(
             lambda xs, y, w: fused(packed, xs, (y, w), edges),
-            lambda xs, y, w: xla.convolve(spec, xs, y, w * real[:, None], mixing, edges.senders, edges.receivers, "cpu"),
+            lambda xs, y, w: xla.convolve(
+                spec, xs, y, w * real[:, None], mixing, edges.senders, edges.receivers, "cpu"
+            ),
             (xs, y, w),
             1e-13,
         )

@@ -31,10 +31,14 @@ def test_energy_forces_and_stress_match_the_calculator(sevennet):
     def strained(params, positions, strain):
         return energy(params, positions + positions @ strain, ATOMS.cell.array + ATOMS.cell.array @ strain)
 
-    value, (gradient, virial) = jax.value_and_grad(strained, (1, 2))(sevennet.params, ATOMS.positions, jnp.zeros((3, 3)))
+    value, (gradient, virial) = jax.value_and_grad(strained, (1, 2))(
+        sevennet.params, ATOMS.positions, jnp.zeros((3, 3))
+    )
     assert value == pytest.approx(expected.energy, abs=1e-4)
     np.testing.assert_allclose(-gradient, expected.forces, atol=2e-4)
-    np.testing.assert_allclose(virial.ravel()[np.array([0, 4, 8, 5, 2, 1])] / ATOMS.get_volume(), expected.stress, atol=2e-5)
+    np.testing.assert_allclose(
+        virial.ravel()[np.array([0, 4, 8, 5, 2, 1])] / ATOMS.get_volume(), expected.stress, atol=2e-5
+    )
 
 
 def test_it_is_a_pytree_of_arrays_and_new_weights_do_not_retrace(pair, x64):
@@ -71,7 +75,9 @@ def test_weight_gradient_through_odeint(pair, x64):
 
     @jax.jit
     def spread(params, energy):
-        path = odeint(velocity, jnp.asarray(ATOMS.positions), jnp.array([0, 0.05]), energy, params, rtol=1e-10, atol=1e-10)
+        path = odeint(
+            velocity, jnp.asarray(ATOMS.positions), jnp.array([0, 0.05]), energy, params, rtol=1e-10, atol=1e-10
+        )
         return ((path[1] - path[0]) ** 2).sum()
 
     energy, params = pair.energy_fn(ATOMS), pair.params

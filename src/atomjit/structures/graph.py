@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-import vesin
 from ase import Atoms
 
 from atomjit.structures.lattice import Lattice, periodic_box
+from atomjit.structures.search import NeighborList
 from atomjit.structures.validation import OVERLAP, overlap_error
 
 
@@ -73,7 +73,7 @@ def find_neighbours(atoms: Atoms, lattice: Lattice, cutoff: float, skin: float) 
         points = positions - low @ box
         box = box * np.where(pbc, 1, fractions.max(axis=0) - low + cutoff + skin + 1)[:, None]
     # One for each search: a NeighborList shared between threads crashes.
-    search = vesin.NeighborList(cutoff=cutoff + skin, full_list=True, sorted=True, n_threads=1)
+    search = NeighborList(cutoff=cutoff + skin, full_list=True, sorted=True, n_threads=1)
     pairs, shifts, distances = search.compute(points, box, True, "PSd", copy=False)
     if len(distances) and distances[closest := distances.argmin()] < OVERLAP:
         raise overlap_error(atoms.numbers, *pairs[closest].tolist(), distances[closest])

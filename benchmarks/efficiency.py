@@ -1,0 +1,139 @@
+"""Where a CPU step's time goes, its share of this machine's matrix-product peak, and how it scales with threads."""
+
+import argparse
+import json
+import os
+import re
+import statistics
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import contenders
+
+
+def count_operations(network) -> tuple[int, int]:
+    """Floating-point operations for one edge and for one atom, forward and backward, as the kernels do them."""
+    from atomjit.program.graph import ordered
+
+    edge = atom = 0
+    for node in ordered(network.output):
+        if node.op == "convolve":
+            convolution = node.attrs["convolution"]
+            spec, degree = convolution.spec, convolution.table.coefficients.shape[1] - 1
+            for path in spec.paths:
+                (rows, channels), (rows_out, width) = spec.inputs[path.source], spec.outputs[path.target]
+                forward = 2 * degree + rows + 2 * len({(t.row_in, t.row_out) for t in path.terms})
+                pairs = len({(t.row_in, t.harmonic) for t in path.terms})
+                backward = 4 * degree + 4 * pairs + (5 if spec.input_gradient else 3) * rows
+                edge += channels * (forward + backward)
+                atom += 4 * rows_out * channels * width
+        elif node.op == "atomwise":
+            steps = node.attrs["layers"].spec.steps
+            products = (step for step in steps if step.op == "matmul")
+            atom += sum(4 * s.block.rows * s.block.channels * steps[s.inputs[0]].block.channels for s in products)
+    return edge, atom
+
+
+def matrix_rate() -> float:
+    """Operations a second in a large float32 product."""
+    import numpy as np
+
+    matrix, times = np.random.default_rng(0).normal(size=(2048, 2048)).astype(np.float32), []
+    for _ in range(9):
+        start = time.perf_counter()
+        matrix @ matrix
+        times.append(time.perf_counter() - start)
+    return 2 * 2048**3 / statistics.median(times)
+
+
+def stage_shares(atoms, executable) -> dict[str, float]:
+    import jax
+
+    kernels = dict(re.findall(r'%?([\w.]+) = .*custom_call_target="atomjit_([a-z]+_\w+)"', executable.as_text()))
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder, profiler_options=options):
+            for seed in range(10):
+                atoms.rattle(1e-3, seed=seed)
+                with jax.profiler.TraceAnnotation("step"):
+                    atoms.get_forces()
+        profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
+    events = [event for plane in profile.planes for line in plane.lines for event in line.events]
+    steps = [(event.start_ns, event.end_ns) for event in events if event.name == "step"]
+    spent = Counter()
+    for event in (event for event in events if event.name in kernels):
+        kind, _, direction = kernels[event.name].split("_")
+        spent[f"{kind} {direction}"] += event.duration_ns
+    in_xla = 0
+    for start, end in steps:
+        runs = [e for e in events if e.name.startswith("ThunkExecutor::Execute") and start <= e.start_ns <= end]
+        in_xla += max(e.end_ns for e in runs) - min(e.start_ns for e in runs)
+    total = sum(end - start for start, end in steps)
+    spent.update({"other XLA": in_xla - spent.total(), "Python, ASE and dispatch": total - in_xla})
+    return {stage: nanoseconds / total for stage, nanoseconds in spent.items()}
+
+
+def measure(job: dict) -> dict:
+    import numpy  # noqa: F401  (loaded first, so that the limit reaches its BLAS)
+
+    from atomjit.potential.potential import engine_of
+    from atomjit.support.threads import configure_process
+
+    configure_process(job["threads"])
+    atoms = contenders.diamond("Si", job["repeat"])
+    atoms.calc = contenders.calculator(job["model"], None, peer=False, device="cpu")
+    seconds = statistics.median(contenders.time_steps(atoms))
+    engine = engine_of(atoms.calc.potential)
+    graph, (edge, atom) = engine.graph(atoms), count_operations(engine.network)
+    stages = stage_shares(atoms, engine.pack([engine.graph(atoms, engine.skin)]).executable.call)
+    operations = edge * len(graph.senders) + atom * len(atoms)
+    return {
+        "time": seconds,
+        "edge": edge,
+        "atom": atom,
+        "rate": operations / seconds,
+        "peak": matrix_rate(),
+        "stages": stages,
+    }
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    contenders.add_model_arguments(parser)
+    parser.add_argument("--repeats", nargs="+", type=int, default=[1, 2, 5], help="n, for 8 n³ atoms")
+    parser.add_argument("--threads", nargs="+", type=int, default=[1, 2], help="compared at the largest size")
+    parser.add_argument("--job", type=json.loads, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.job:
+        print(json.dumps(measure(arguments.job)))
+        return 0
+
+    os.environ["ATOMJIT_MODELS"] = str(arguments.checkpoints)
+    for model in arguments.models:
+        for repeat in arguments.repeats:
+            first = None
+            for threads in arguments.threads if repeat == max(arguments.repeats) else arguments.threads[-1:]:
+                result = contenders.run_apart(__file__, {"model": model, "repeat": repeat, "threads": threads}, 300)
+                if not result:
+                    return 1
+                print(
+                    f"{model}, {8 * repeat**3} atoms, {threads} thread(s): {1e3 * result['time']:.2f} ms; "
+                    f"{result['edge']:,} operations an edge and {result['atom']:,} an atom; "
+                    f"{result['rate'] / 1e9:.0f} GFLOP/s, {result['rate'] / result['peak']:.0%} of {result['peak'] / 1e9:.0f}"
+                )
+                print("  " + ", ".join(f"{stage} {share:.0%}" for stage, share in result["stages"].items()))
+                if first:
+                    gain, matrix_gain = first["time"] / result["time"], result["peak"] / first["peak"]
+                    print(
+                        f"  {gain:.2f} times as fast as on {arguments.threads[0]}; a matrix product gains {matrix_gain:.2f}"
+                    )
+                first = first or result
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

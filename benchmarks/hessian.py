@@ -1,0 +1,40 @@
+"""Time and peak memory of an exact Hessian, and its difference from finite differences of the forces."""
+
+import argparse
+import os
+import time
+
+import contenders
+import numpy as np
+
+import atomjit
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    contenders.add_model_arguments(parser)
+    parser.add_argument("--repeat", type=int, default=1, help="n, for 8 n³ atoms")
+    parser.add_argument("--dtype", default="float64")
+    arguments = parser.parse_args()
+    os.environ["ATOMJIT_MODELS"] = str(arguments.checkpoints)
+    for model in arguments.models:
+        potential, atoms = atomjit.load(model, dtype=arguments.dtype), contenders.diamond("Si", arguments.repeat)
+        atoms.rattle(0.05)
+        start = time.perf_counter()
+        hessian = potential.hessian(atoms)
+        seconds, memory = time.perf_counter() - start, contenders.peak_memory()
+        errors = []
+        for row in np.linspace(0, len(hessian) - 1, 6).astype(int):
+            above, below = atoms.copy(), atoms.copy()
+            above.positions.flat[row] += 1e-4
+            below.positions.flat[row] -= 1e-4
+            pulled, pushed = potential.predict([above, below])
+            errors.append(np.abs((pushed.forces - pulled.forces).ravel() / 2e-4 - hessian[row]).max())
+        print(
+            f"{model}, {len(atoms)} atoms, {arguments.dtype}: {seconds:.0f} s, {memory / 2**30:.2f} GiB at most so far; "
+            f"six rows differ from finite differences by {max(errors):.1e} eV/Å²"
+        )
+
+
+if __name__ == "__main__":
+    main()
