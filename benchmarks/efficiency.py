@@ -123,14 +123,12 @@ def main() -> int:
                 print(
                     f"{model}, {8 * repeat**3} atoms, {threads} thread(s): {1e3 * result['time']:.2f} ms; "
                     f"{result['edge']:,} operations an edge and {result['atom']:,} an atom; "
-                    f"{result['rate'] / 1e9:.0f} GFLOP/s, {result['rate'] / result['peak']:.0%} of {result['peak'] / 1e9:.0f}"
+                    f"{result['rate'] / result['peak']:.0%} of {result['peak'] / 1e9:.0f} GFLOP/s"
                 )
                 print("  " + ", ".join(f"{stage} {share:.0%}" for stage, share in result["stages"].items()))
                 if first:
                     gain, matrix_gain = first["time"] / result["time"], result["peak"] / first["peak"]
-                    print(
-                        f"  {gain:.2f} times as fast as on {arguments.threads[0]}; a matrix product gains {matrix_gain:.2f}"
-                    )
+                    print(f"  {gain:.2f} times as fast; a matrix product gains {matrix_gain:.2f}")
                 first = first or result
     return 0
 

@@ -31,7 +31,7 @@ def main() -> None:
             pulled, pushed = potential.predict([above, below])
             errors.append(np.abs((pushed.forces - pulled.forces).ravel() / 2e-4 - hessian[row]).max())
         print(
-            f"{model}, {len(atoms)} atoms, {arguments.dtype}: {seconds:.0f} s, {memory / 2**30:.2f} GiB at most so far; "
+            f"{model}, {len(atoms)} atoms, {arguments.dtype}: {seconds:.0f} s, {memory / 2**30:.2f} GiB so far; "
             f"six rows differ from finite differences by {max(errors):.1e} eV/Å²"
         )
 

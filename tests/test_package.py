@@ -26,7 +26,8 @@ import logging, os, sys, warnings
 import ase.build, jax, numpy as np
 
 def state():
-    return dict(jax.config.values), list(warnings.filters), logging.root.level, list(logging.root.handlers), dict(os.environ), np.geterr()
+    logs = logging.root.level, list(logging.root.handlers)
+    return dict(jax.config.values), list(warnings.filters), logs, dict(os.environ), np.geterr()
 
 jax.devices()
 atoms = ase.build.bulk("Si")

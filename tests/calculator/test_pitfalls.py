@@ -97,6 +97,7 @@ def test_isolated_atoms_have_their_own_energies_and_no_force(potential):
     assert not both["forces"].any()
 
 
+@pytest.mark.filterwarnings("ignore:logm result")  # from ASE's cell filter
 def test_a_tight_relaxation_converges_in_float32(potential):
     atoms = bulk("Si", a=5.5, cubic=True).repeat(2)
     atoms.rattle(0.03)

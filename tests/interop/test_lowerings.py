@@ -21,14 +21,16 @@ aten = torch.ops.aten
 # p is a permutation along d; m is a mask. Each line is a Python expression, so that it can name its own test.
 CASES = """
 x + y; x.add(y, alpha=2); x - y; 3 - x; x * y; x * 0.5; x / (y.abs() + 1); -x; x.abs(); x.sign(); x.sgn(); x**2; x**3
-(x.abs() + 1)**y.double(); (x.abs() + 1)**-1.5; 2.0**x; x.div(y.abs() + 1, rounding_mode="floor") ; x.detach() // 3; x % 3
+(x.abs() + 1)**y.double(); (x.abs() + 1)**-1.5; 2.0**x; x.div(y.abs() + 1, rounding_mode="floor")
+x.detach() // 3; x % 3
 x.div(3, rounding_mode="trunc"); x.fmod(3); torch.maximum(x, y); torch.minimum(x, y); torch.atan2(x, y.abs() + 1)
 x.exp(); x.expm1(); (x.abs() + 1).log(); x.abs().log1p(); (x.abs() + 1).log2() + (x.abs() + 1).log10()
 (x.abs() + 1).sqrt() + (x.abs() + 1).rsqrt() + (x.abs() + 1).reciprocal(); x.sin() + x.cos() + (x / 9).tan()
 (x / 9).asin() + 2 * (x / 9).acos() + x.atan(); x.sinh() + x.cosh() + x.tanh(); x.erf() + 2 * x.erfc() + x.sigmoid()
 x.asinh() + (x.abs() + 2).acosh() + (x / 9).atanh(); x.floor() + 2 * x.ceil() + 4 * x.trunc() + 8 * x.round()
 x.round(decimals=1); (x == y) ^ (x != 1) ^ (x < y) ^ (x <= 0.5) ^ (x > i) ^ (x >= 0); x.isnan() | ~(1 / x).isinf() & m
-x.logical_and(y).logical_xor(x.logical_or(m)).logical_xor(y.logical_not()); torch.where(m, x, y); torch.where(m, x, 0.5)
+x.logical_and(y).logical_xor(x.logical_or(m)).logical_xor(y.logical_not())
+torch.where(m, x, y); torch.where(m, x, 0.5)
 x.masked_fill(m, 2); x.clamp(-1, 1); x.clamp(min=y); x.clamp_min(0) + 2 * x.clamp_max(0.5); F.hardtanh(x); x.relu()
 F.leaky_relu(x, 0.2); F.silu(x); F.softplus(400 * x); F.softplus(x, 2, 1); F.elu(400 * x) + F.selu(x) + F.celu(x, 2)
 F.mish(x); F.gelu(x) + F.gelu(x, approximate="tanh"); F.logsigmoid(x); torch.sinc(x + 0.1); x.lerp(y, 0.3)
@@ -37,13 +39,15 @@ torch.zeros(x.shape) + torch.ones(x.shape, dtype=torch.int32) + torch.full(x.sha
 torch.zeros_like(x) + torch.ones_like(i) + torch.full_like(x, 3) + x.new_zeros(1) + x.new_ones(1) + x.new_full((1,), 2)
 torch.empty(x.shape).fill_(2) + torch.empty_like(x).zero_() + x.new_empty(x.shape).copy_(y); x * torch.tensor(0.1)
 torch.arange(len(x)); torch.arange(1, 9, 2.5); torch.eye(len(x), 3); torch.linspace(0, 1, 4); x * x.detach(); x.clone()
-x.reshape(-1); x.unsqueeze(d); x.squeeze(d); x.squeeze(); x[None].expand(2, *x.shape); x.transpose(d, 0); x.flatten().t()
+x.reshape(-1); x.unsqueeze(d); x.squeeze(d); x.squeeze(); x[None].expand(2, *x.shape); x.transpose(d, 0)
+x.flatten().t()
 x.movedim(d, -1); x[1:]; x[..., -2::2]; x[5:2]; x.select(d, -1); x.narrow(d, 1, 1); torch.cat(x.split(2, d)[::-1], d)
 x.split([1, x.shape[d] - 1], d)[1]; x.unbind(d)[-1]; x.diagonal(1, 0, -1); x.diagonal(-1); x.flip(d); x.roll(1, d)
 x.slice_scatter(y.narrow(d, 0, 1), d, -1); x.select_scatter(y.select(d, 0), d, -1); torch.cat([x, i, x.new_empty(0)], d)
 torch.stack([x, y], d); x.repeat(2, *[1] * (x.ndim - 1), 2); x.repeat_interleave(2, d); F.pad(x, (2, -1), value=3)
-x.tril(); torch.diag_embed(x); torch.linalg.cross(x[..., :3], y[..., :3]); F.one_hot(i, 5)
-x.sum(); x.sum(d, keepdim=True); m.sum(d); x.prod(d); x.mean(d); x.any(d); x.all(); x.amax(d); x.amin((0, -1)); x.max()
+x.tril(); torch.diag_embed(x); torch.linalg.cross(x[..., :3], y[..., :3]); F.one_hot(i, 5); x.sum()
+x.sum(d, keepdim=True)
+m.sum(d); x.prod(d); x.mean(d); x.any(d); x.all(); x.amax(d); x.amin((0, -1)); x.max()
 x.min(); x.max(d).values; x.min(d, keepdim=True).indices; x.argmax(d); x.argmin(); x.cumsum(d); x.cumprod(d); x.var(d)
 torch.var_mean(x, d, correction=0)[0]; (x + i).std(); x.norm(dim=d); x.norm(1); x.norm(3, d); x.norm(0); x.softmax(d)
 x.norm(float("inf"), d); x.log_softmax(d); F.layer_norm(x, x.shape[-1:], y.flatten()[: x.shape[-1]])
@@ -55,8 +59,8 @@ x.gather(d, e); x.scatter(d, p, y); x.scatter(d, i, 2); x.scatter_add(d, i, y); 
 x.scatter_reduce(d, e, y, "mean"); x.scatter_reduce(d, i, y, "mean", include_self=False)
 x.scatter_reduce(d, e, y + 9, "amax", include_self=False); x.scatter_reduce(d, i, y - 0.1, "amin")
 x.index_add(d, v, y, alpha=2); x.index_fill(d, v, 3); x.index_copy(d, torch.arange(x.shape[d]).flip(0), y)
-x.index_reduce(d, v, y, "mean", include_self=False); x.movedim(d, 0)[v - 1]; x.movedim(d, -1)[..., i]; x[:, v % 2, v % 2 - 1]
-x[v % 2, :, v[:, None] % 2]; x[torch.arange(3).double().new_tensor([1] * len(x)) > 0]
+x.index_reduce(d, v, y, "mean", include_self=False); x.movedim(d, 0)[v - 1]; x.movedim(d, -1)[..., i]
+x[:, v % 2, v % 2 - 1]; x[v % 2, :, v[:, None] % 2]; x[torch.arange(3).double().new_tensor([1] * len(x)) > 0]
 x.movedim(d, 0).index_put((v,), y.movedim(d, 0), accumulate=True); put(x, (slice(None), [0, -1]), y[:, :2])
 put(x, m, 3); put(x, (slice(None), m[0]), 3); put(x, (..., slice(1, None)), y[..., :-1]); put(x, 0, y[-1])
 through(x, lambda t: t.transpose(d, 0)[-1].mul_(y.transpose(d, 0)[0])); through(x, lambda t: t.view(-1)[::2].add_(1))

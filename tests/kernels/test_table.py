@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
+from ase import Atoms
 
+from atomjit import load
 from atomjit.kernels.harmonics import evaluate, fit_polynomials
 from atomjit.kernels.table import tabulate
 
@@ -8,7 +10,7 @@ from atomjit.kernels.table import tabulate
 @pytest.mark.parametrize("degree", [3, 4])
 def test_values_and_slopes_hold_at_short_range_and_where_the_curvature_jumps(degree):
     def radial(r):
-        return np.stack([np.sin(4 * r) / r, np.cos(r) - np.maximum(r - 4.4321, 0) ** 2], axis=1)
+        return np.stack([np.sin(4 * r) / r, np.cos(r) - np.maximum(r - 4.4321, 0) ** 2 / 4], axis=1)
 
     table, r = tabulate(radial, 5.0, degree), np.linspace(0.1, 4.9999, 20001)
     np.testing.assert_allclose(table(r), radial(r), rtol=0, atol=2e-6)
@@ -30,3 +32,13 @@ def test_harmonics_are_read_from_the_model_whatever_its_convention():
     found = [evaluate(terms, *unit[0]) for terms in fit_polynomials(angular, 5.0)]
     np.testing.assert_allclose(found, angular(unit)[0], atol=1e-8)
     assert fit_polynomials(lambda vectors: vectors, 5.0) is None, "these depend on the length too"
+
+
+def test_sevennets_tables_hold_across_the_onset_of_its_envelope(sevennet):
+    lengths = np.concatenate([np.linspace(0.6, 4.999, 150), np.linspace(4.495, 4.505, 60)])
+    dimers = [Atoms(pair, [[0, 0, 0], [r, 0, 0]]) for pair in ("H2", "LiH") for r in lengths]
+    found, exact = (
+        np.array([result.forces[0, 0] for result in one.predict(dimers)])
+        for one in (sevennet, load("sevennet-0", dtype="float64"))
+    )
+    np.testing.assert_allclose(found, exact, rtol=2e-5, atol=2e-4)

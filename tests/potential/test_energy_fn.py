@@ -8,6 +8,7 @@ from toys import CUTOFF, ELEMENTS, Equivariant, Pair, crystal, in_torch
 
 import atomjit
 from atomjit.potential.potential import engine_of
+from atomjit.potential.report import compare_with_probes
 from atomjit.support.errors import ModelError
 
 ATOMS = crystal()
@@ -112,6 +113,7 @@ def test_donating_params_leaves_the_potential_whole(pair, x64):
 def test_with_params_rebuilds_the_tables_without_compiling(tmp_path):
     module = Equivariant()
     potential = atomjit.convert(module, cutoff=CUTOFF, elements=ELEMENTS)
+    compare_with_probes(engine_of(potential))  # a check read from the cache leaves the executables on disk
     changed = potential.with_params(jax.tree.map(lambda w: 1.02 * w, potential.params))
     assert engine_of(changed).compilations == 0
     assert changed.fingerprint != potential.fingerprint

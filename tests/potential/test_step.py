@@ -54,12 +54,12 @@ def test_a_thousand_materials_compile_a_handful_of_times(potential, shared, monk
     assert 1 <= len(engine._executables) <= 8
 
 
-def test_the_xla_back_end_gives_the_same_numbers(potential, family):
+def test_the_xla_back_end_gives_the_same_numbers(nequix):
     atoms = bulk("NaCl", "rocksalt", a=5.4, cubic=True)
     atoms.rattle(0.1)
-    plain = load(family, kernel="xla")
-    assert "fused" in engine_of(potential).network.kernel_names[0] and "Nothing was fused" in str(plain.report)
-    (fused,), (found,) = potential.predict([atoms]), plain.predict([atoms])
+    plain = load("nequix-mp-1", kernel="xla")
+    assert "fused" in engine_of(nequix).network.kernel_names[0] and "Nothing was fused" in str(plain.report)
+    (fused,), (found,) = nequix.predict([atoms]), plain.predict([atoms])
     assert abs(found.energy - fused.energy) < 8 * 2e-6
     np.testing.assert_allclose(found.forces, fused.forces, rtol=0, atol=5e-5)
     np.testing.assert_allclose(found.stress, fused.stress, rtol=0, atol=2e-6)

@@ -18,7 +18,12 @@ def root(tmp_path, monkeypatch):
 
 
 def start(build):
-    script = f"import os, pathlib, time\nfrom atomjit.support.cache import cached\n{build}\nprint(cached('kind', 'key', build))"
+    script = f"""
+import os, pathlib, time
+from atomjit.support.cache import cached
+{build}
+print(cached("kind", "key", build))
+"""
     return subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, text=True)
 
 
@@ -49,11 +54,11 @@ def test_only_the_owner_can_write_and_nothing_else_is_trusted(root):
     finally:
         os.umask(before)
     assert not any(one.stat().st_mode & 0o077 for one in (path, path.parent, root / "kind"))
-    for loosened in path.parent, root / "kind":
-        loosened.chmod(0o777)
-        elsewhere = cached_file("kind", "key", lambda: b"second")
-        assert elsewhere.read_bytes() == b"second" and not elsewhere.is_relative_to(root)
-        loosened.chmod(0o700)
+    path.parent.chmod(0o777)
+    assert cached("kind", "key", lambda: b"second") == b"second" and not path.parent.stat().st_mode & 0o077
+    (root / "kind").chmod(0o777)
+    elsewhere = cached_file("kind", "key", lambda: b"third")
+    assert elsewhere.read_bytes() == b"third" and not elsewhere.is_relative_to(root)
 
 
 def test_a_read_only_home_is_read_and_new_entries_go_elsewhere(root, monkeypatch, capsys):

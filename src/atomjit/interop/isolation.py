@@ -106,6 +106,10 @@ def _is_narrow(value: Any) -> bool:
 @contextmanager
 def plain_execution() -> Iterator[None]:
     """Gradients on, TorchScript unoptimised so that each run is the same, and the user's random state kept."""
-    with torch.inference_mode(False), torch.enable_grad(), torch.jit.optimized_execution(False):
-        with torch.random.fork_rng(devices=[]):
-            yield
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.jit.optimized_execution(False),
+        torch.random.fork_rng(devices=[]),
+    ):
+        yield

@@ -1,6 +1,7 @@
 """The channel-wise tensor product as one operator, which survives capture and is later fused into a convolution."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ from atomjit.kernels.spec import FlatPath
 
 
 class ChannelProduct(torch.nn.Module):
-    """product(x, y, w) on [edges, width] tensors: x and the result in e3nn's flat layout, one weight a path and channel."""
+    """product(x, y, w) on [edges, width] tensors: x and the result in e3nn's flat layout, w by path and channel."""
 
     def __init__(self, paths: Sequence[FlatPath], width: int | None = None) -> None:
         super().__init__()
@@ -45,11 +46,10 @@ def replace_products(module: torch.nn.Module) -> None:
                 setattr(parent, name, _E3nnProduct(child))
 
 
-def _is_channel_wise(module: torch.nn.Module) -> bool:
-    kind = type(module)
+def _is_channel_wise(product: Any) -> bool:
+    kind = type(product)
     if not (kind.__module__.startswith("e3nn.") and kind.__name__ == "TensorProduct"):
         return False
-    product: torch.nn.Module = module
     return (
         not product.shared_weights
         and bool(product.instructions)
@@ -61,7 +61,7 @@ def _is_channel_wise(module: torch.nn.Module) -> bool:
 class _E3nnProduct(torch.nn.Module):
     """Stands in for an e3nn TensorProduct, whose attributes the surrounding model may still read."""
 
-    def __init__(self, original: torch.nn.Module) -> None:
+    def __init__(self, original: Any) -> None:
         super().__init__()
         self.product = ChannelProduct(_read_paths(original), original.irreps_out.dim)
         for name in ("irreps_in1", "irreps_in2", "irreps_out", "instructions", "weight_numel"):
@@ -73,7 +73,7 @@ class _E3nnProduct(torch.nn.Module):
         return self.product(*flat).reshape(*leading, -1)
 
 
-def _read_paths(product: torch.nn.Module) -> list[FlatPath]:
+def _read_paths(product: Any) -> list[FlatPath]:
     """Measure each path's coefficients with unit inputs, since e3nn's convention depends on its version."""
     irreps = (product.irreps_in1, product.irreps_in2, product.irreps_out)
     paths, column = [], 0

@@ -24,7 +24,7 @@ def fit_polynomials(harmonics: Callable[[np.ndarray], np.ndarray], cutoff: float
         basis = np.prod(units[:, None] ** np.array(powers), axis=2)
         fits = np.linalg.lstsq(basis, values)[0]
         size = np.abs(values).max(axis=0)
-        for column in np.flatnonzero(np.abs(basis @ fits - values).max(axis=0) <= 2e-7 * size):
+        for column in np.flatnonzero(np.abs(basis @ fits - values).max(axis=0) <= 2e-7 * size).tolist():
             terms = zip(powers, fits[:, column], strict=True)
             # Rounding keeps the generated source, and so its cache entry, the same on every machine.
             found.setdefault(column, tuple((p, float(f"{c:.9g}")) for p, c in terms if abs(c) > 1e-7 * size[column]))

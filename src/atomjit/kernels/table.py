@@ -48,12 +48,14 @@ def tabulate(radial: Callable[[np.ndarray], np.ndarray], cutoff: float, degree: 
         excess = slope_error / (TOLERANCE * np.maximum(size, typical) + np.finfo(float).tiny)
         widths = pending[:, 1] - pending[:, 0]
         # Where the curvature jumps, the error falls only as fast as the width, so the narrowest get some slack.
-        good = excess <= np.where(widths == 1, 10, 1)
+        good = excess <= np.where(widths == 1, 20, 1)
         if not np.isfinite(excess).all() or (widths[~good] == 1).any():
             return None
         pieces += [(first, last, fit) for (first, last), fit in zip(pending[good], coefficients[good], strict=True)]
         parts = np.clip(np.ceil(excess[~good] ** (1 / degree)), 2, 4).astype(int)
-        cuts = [np.unique(np.linspace(*ends, n + 1).astype(int)) for ends, n in zip(pending[~good], parts, strict=True)]
+        cuts = [
+            np.unique(np.linspace(a, b, n + 1).astype(int)) for (a, b), n in zip(pending[~good], parts, strict=True)
+        ]
         pending = np.array([pair for cut in cuts for pair in pairwise(cut)], dtype=int)
     return _assemble(sorted(pieces, key=lambda piece: piece[0]), cell)
 

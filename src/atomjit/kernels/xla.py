@@ -1,12 +1,13 @@
 """The convolution in plain JAX: exact, differentiable to any order, and at home on every device."""
 
+import math
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from atomjit.kernels.spec import Array, Path, Spec
+from atomjit.kernels.spec import Array, Spec
 
 # Numbers in one block's messages. A CPU is fastest when they fit its cache; other devices want few, large blocks.
 _BLOCK_NUMBERS = {"cpu": 1 << 20, "other": 1 << 28}
@@ -23,17 +24,19 @@ def convolve(
     platform: str,
 ) -> list[Array]:
     atoms, edges = xs[0].shape[0], y.shape[0]
-    shapes = [(spec.outputs[path.target].rows, spec.inputs[path.source].channels) for path in spec.paths]
+    # All the paths from one input block go together, which keeps the program small and quick to compile.
+    groups = [[k for k, path in enumerate(spec.paths) if path.source == source] for source in range(len(xs))]
+    rows = [spec.outputs[path.target].rows for path in spec.paths]
 
     def add_edges(totals: list[Array], block: tuple[Array, ...]) -> tuple[list[Array], None]:
         y, w, senders, receivers = block
-        gathered = [x[senders] for x in xs]
-        messages = (_message(spec, path, gathered[path.source], y, w) for path in spec.paths)
+        messages = (_messages(spec, group, x[senders], y, w) for group, x in zip(groups, xs, strict=True))
         return [total.at[receivers].add(message) for total, message in zip(totals, messages, strict=True)], None
 
+    shapes = [(sum(rows[k] for k in group), block.channels) for group, block in zip(groups, spec.inputs, strict=True)]
     totals = [jnp.zeros((atoms, *shape), y.dtype) for shape in shapes]
     numbers = _BLOCK_NUMBERS.get(platform, _BLOCK_NUMBERS["other"])
-    blocks = -(-edges * sum(rows * channels for rows, channels in shapes) // numbers)
+    blocks = -(-edges * sum(map(math.prod, shapes)) // numbers)
     per_edge = (y, w, senders, receivers)
     if blocks <= 1:
         totals, _ = jax.checkpoint(add_edges)(totals, per_edge)
@@ -41,9 +44,14 @@ def convolve(
         # The edges added to fill the last block have zero weights.
         totals, _ = jax.lax.scan(jax.checkpoint(add_edges), totals, tuple(_split(a, blocks) for a in per_edge))
 
-    outputs = [jnp.zeros((atoms, *block), y.dtype) for block in spec.outputs]
-    for path, total, matrix in zip(spec.paths, totals, mixing, strict=True):
-        outputs[path.target] += jnp.matmul(total, matrix, precision="highest")
+    by_path: dict[int, Array] = {}
+    for group, total in zip(groups, totals, strict=True):
+        by_path.update(zip(group, jax.lax.split(total, [rows[k] for k in group], axis=1), strict=True))
+    outputs = []
+    for target in range(len(spec.outputs)):
+        into = [k for k, path in enumerate(spec.paths) if path.target == target]
+        joined, matrix = jnp.concatenate([by_path[k] for k in into], axis=2), jnp.vstack([mixing[k] for k in into])
+        outputs.append(jnp.matmul(joined, matrix, precision="highest"))
     return outputs
 
 
@@ -52,11 +60,16 @@ def _split(array: Array, blocks: int) -> Array:
     return padded.reshape(blocks, -1, *array.shape[1:])
 
 
-def _message(spec: Spec, path: Path, x: Array, y: Array, w: Array) -> Array:
-    rows_in, channels = spec.inputs[path.source]
-    dense = np.zeros((spec.harmonics, spec.outputs[path.target].rows, rows_in), y.dtype)
-    for term in path.terms:
-        dense[term.harmonic, term.row_out, term.row_in] = term.coefficient
-    coupling = jnp.tensordot(y, dense, 1, precision="highest")
-    weighted = x * w[:, None, path.column : path.column + channels]
-    return sum(coupling[:, :, row, None] * weighted[:, None, row] for row in range(rows_in))
+def _messages(spec: Spec, group: list[int], x: Array, y: Array, w: Array) -> Array:
+    """[edges, the rows of each path in turn, channels]"""
+    rows_in, channels = x.shape[1:]
+    dense, weights = [], []
+    for path in (spec.paths[k] for k in group):
+        dense.append(np.zeros((spec.harmonics, spec.outputs[path.target].rows, rows_in), y.dtype))
+        for term in path.terms:
+            dense[-1][term.harmonic, term.row_out, term.row_in] = term.coefficient
+        weights.append(jax.lax.slice_in_dim(w, path.column, path.column + channels, axis=1))
+    coupling = jnp.tensordot(y, np.concatenate(dense, axis=1), 1, precision="highest")
+    path_of_row = np.repeat(np.arange(len(group)), [part.shape[1] for part in dense])
+    coupled = jnp.matmul(coupling, x, precision="highest") if rows_in > 1 else coupling * x
+    return coupled * jnp.stack(weights, axis=1)[:, path_of_row]

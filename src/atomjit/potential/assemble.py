@@ -50,7 +50,8 @@ def _checked(program: Program, key: str | None, settings: Settings, fused: bool)
 
 
 def assemble(program: Program, key: str | None, settings: Settings) -> tuple[Engine, Report]:
-    if settings.kernel == "xla":
+    # The GPU kernel has not been run on hardware, so it must be asked for.
+    if settings.kernel == "xla" or (settings.kernel == "auto" and settings.device.platform != "cpu"):
         return _checked(program, key, settings, fused=False)
     try:
         engine, report = _checked(program, key, settings, fused=True)
@@ -71,8 +72,8 @@ def assemble(program: Program, key: str | None, settings: Settings) -> tuple[Eng
 def with_new_probes(program: Program, device: object) -> tuple[Program, Engine]:
     """After a change of weights, take the probes' results from the unoptimised graph in float64."""
     engine = Engine(program, Network(as_captured(program), "float64", device, fused=False), device)
-    results = probe_results(engine, batched=True)
-    if not all(isinstance(result, Result) for result in results):
+    results = [result for result in probe_results(engine, batched=True) if isinstance(result, Result)]
+    if len(results) < len(program.probes):
         raise ModelError(
             "With these weights the model gives NaN or infinite results. Check the training that made them."
         )

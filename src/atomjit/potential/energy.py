@@ -16,29 +16,28 @@ from atomjit.structures.graph import Graph
 from atomjit.structures.lattice import periodic_box
 from atomjit.structures.padding import Capacity, Topology, build_topology, network_inputs, round_up
 from atomjit.structures.validation import OVERLAP
-from atomjit.support.errors import ModelError, StructureError
+from atomjit.support.errors import ModelError, StructureError, TooLargeError
 
 SKIN = 1.0  # Å
-
-
-def _static() -> Any:
-    return field(metadata={"static": True})
+_EXACT_INTEGERS = 2**24  # in float32
+_STATIC = {"static": True}
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class EnergyFunction:
-    """energy(params, positions, cell=None) in eV. It is NaN once an atom has moved too far for the neighbour list."""
+    """energy(params, positions, cell=None) in eV. NaN once an atom has moved too far for the neighbour list."""
 
+    # Indices are held as floats, because odeint cannot differentiate with an integer among its arguments.
     topology: Topology
     positions: Array  # [atoms, 3] Å, where the list was made
     cell: Array  # [3, 3] Å
     strain_of: Array  # [3, 3]; strain_of @ (a change of cell) is the strain along the periodic axes
     vectors: Array  # [edges, 3] Å, formed in float64; moves are added to these, so that float32 loses little
-    inside: Array  # [edges that start inside the cutoff] int32, for a model that cannot be padded; else None
-    output: Node = _static()
-    cutoff: float = _static()
-    dtype: str = _static()
+    inside: Array  # [edges that start inside the cutoff], for a model that cannot be padded; else None
+    output: Node = field(metadata=_STATIC)
+    cutoff: float = field(metadata=_STATIC)
+    dtype: str = field(metadata=_STATIC)
 
     def __call__(self, params: Mapping[str, Array], positions: Array, cell: Array | None = None) -> Array:
         _require_precision(self.dtype)
@@ -57,7 +56,8 @@ class EnergyFunction:
 
 @jax.jit
 def _energy(self: EnergyFunction, params: dict[str, Array], moves: Array, change: Array) -> tuple[Array, Array]:
-    topology, atoms = self.topology, len(moves)
+    topology, inside = jax.tree.map(lambda indices: indices.astype(np.int32), (self.topology, self.inside))
+    atoms = len(moves)
     padded = jnp.pad(moves, ((0, 1), (0, 0)))
     vectors = self.vectors + padded[topology.senders] - padded[topology.receivers]
     vectors += JAX.matmul(topology.shifts.astype(self.dtype), change)
@@ -69,10 +69,10 @@ def _energy(self: EnergyFunction, params: dict[str, Array], moves: Array, change
     squares = (vectors**2).sum(axis=1)
     valid &= (squares >= OVERLAP**2).all()
 
-    if self.inside is not None:
-        valid &= (squares[self.inside] < self.cutoff**2).all() & ((squares < self.cutoff**2).sum() == len(self.inside))
-        vectors = vectors[self.inside]
-        topology = topology._replace(senders=topology.senders[self.inside], receivers=topology.receivers[self.inside])
+    if inside is not None:
+        valid &= (squares[inside] < self.cutoff**2).all() & ((squares < self.cutoff**2).sum() == len(inside))
+        vectors = vectors[inside]
+        topology = topology._replace(senders=topology.senders[inside], receivers=topology.receivers[inside])
     inputs, _ = network_inputs(jnp, topology, vectors, self.cutoff)
     counts = Counts(len(topology.z), len(vectors), len(topology.ptr) - 1)
     energies = evaluate(self.output, JAX, counts, inputs, weights=params, precision=self.dtype)
@@ -88,11 +88,13 @@ def energy_function(program: Program, graph: Graph, dtype: str, device: Any) -> 
     """`graph` must have been made with SKIN."""
     _require_precision(dtype)
     atoms, edges = len(graph.numbers), len(graph.senders)
+    if max(atoms, edges, np.abs(graph.shifts).max(initial=0)) >= _EXACT_INTEGERS:
+        raise TooLargeError(f"energy_fn takes up to {_EXACT_INTEGERS:,} atoms or edges. Use the calculator instead.")
     capacity = Capacity(atoms + 1, round_up(edges + 1, 2), 2) if program.paddable else Capacity(atoms, edges, 1)
     vectors = np.ones((capacity.edges, 3))
     vectors[:edges] = graph.vectors(graph.positions, graph.cell)
-    inside = None if program.paddable else np.flatnonzero((vectors**2).sum(axis=1) < graph.cutoff**2).astype(np.int32)
+    inside = None if program.paddable else np.flatnonzero((vectors**2).sum(axis=1) < graph.cutoff**2)
     strain_of = np.linalg.inv(periodic_box(graph.cell, graph.pbc)) * graph.pbc
-    floats = (array.astype(dtype) for array in (graph.positions, graph.cell, strain_of, vectors))
-    arrays = jax.device_put((build_topology([graph], capacity), *floats, inside), device)
-    return EnergyFunction(*arrays, output=program.output, cutoff=graph.cutoff, dtype=dtype)
+    arrays = build_topology([graph], capacity), graph.positions, graph.cell, strain_of, vectors, inside
+    on_host = EnergyFunction(*arrays, output=program.output, cutoff=graph.cutoff, dtype=dtype)
+    return jax.device_put(jax.tree.map(lambda array: array.astype(dtype), on_host), device)

@@ -74,8 +74,8 @@ def executable(key: str, device: Any, lower: Callable[[], Any], lasting: bool = 
         if content is None or compiled.cache_info().currsize:
             result = compiled()
         else:
-            parts, working_bytes = pickle.loads(content)
-            call = serialize_executable.deserialize_and_load(*parts, backend=device.client, execution_devices=[device])
+            (code, inputs, outputs), working_bytes = pickle.loads(content)
+            call = serialize_executable.deserialize_and_load(code, inputs, outputs, device.client, [device])
             result = Executable(call, working_bytes)
     with _LOADED_LOCK:
         return _LOADED.setdefault(key, result), True

@@ -40,7 +40,7 @@ def _dtype(dtype: Any) -> str:
 
 def _device(device: Any) -> Any:
     if device is None:
-        device = jax.config.jax_default_device or jax.local_devices()[0]
+        device = jax.config.values["jax_default_device"] or jax.local_devices()[0]
     if isinstance(device, jax.Device):
         return device
     # A torch.device prints as its name.

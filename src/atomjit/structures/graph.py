@@ -76,7 +76,7 @@ def find_neighbours(atoms: Atoms, lattice: Lattice, cutoff: float, skin: float) 
     search = NeighborList(cutoff=cutoff + skin, full_list=True, sorted=True, n_threads=1)
     pairs, shifts, distances = search.compute(points, box, True, "PSd", copy=False)
     if len(distances) and distances[closest := distances.argmin()] < OVERLAP:
-        raise overlap_error(atoms.numbers, *pairs[closest].tolist(), distances[closest])
+        raise overlap_error(atoms.numbers, pairs[closest, 0], pairs[closest, 1], distances[closest])
     shifts = shifts if lattice.combination is None else shifts @ lattice.combination
     senders, receivers, shifts = (np.array(array, np.int32) for array in (pairs[:, 1], pairs[:, 0], shifts))
     return Graph(

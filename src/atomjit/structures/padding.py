@@ -101,7 +101,8 @@ def network_inputs(xp: Any, topology: Topology, vectors: Any, cutoff: float) -> 
     real = xp.ones(len(senders), bool)
     if is_padded(topology):
         dummy = len(topology.z) - 1
-        real = ((vectors**2).sum(axis=1) < cutoff**2) & (receivers != dummy)
+        # Written so that a NaN counts as inside, and spoils the result instead of vanishing.
+        real = ~((vectors**2).sum(axis=1) >= cutoff**2) & (receivers != dummy)
         senders, receivers = xp.where(real, senders, dummy), xp.where(real, receivers, dummy)
         direction = np.array([2, 3, 6]) / 7  # along no axis, where angles would be singular
         vectors = xp.where(real[:, None], vectors, (_JUST_INSIDE * cutoff * direction).astype(vectors.dtype))

@@ -7,6 +7,7 @@ entry or none, and can tell a damaged one. Entries hold native code, so only the
 import functools
 import hashlib
 import os
+import shutil
 import sys
 import tempfile
 from collections.abc import Callable
@@ -82,6 +83,8 @@ def _entry(kind: str, key: str, build: Callable[[], bytes]) -> tuple[Path, bytes
     if found := _intact(_root() / kind / name):
         return found
     entry = cache_folder(kind) / name
+    if entry.exists() and not _is_private(entry):
+        shutil.rmtree(entry)
     entry.mkdir(mode=0o700, exist_ok=True)
     with FileLock(entry / "lock"):
         if found := _intact(entry):

@@ -150,7 +150,7 @@ def is_mask(index: Node | None) -> bool:
 
 
 def _advanced(x: Node, indices: Sequence[Node | None]) -> tuple[Node, Node, list[int], int]:
-    """x with its indexed axes merged into the first, the row to pick, the order of axes, and where torch puts the picks."""
+    """x with the indexed axes merged in front; the rows to pick; the order of axes; where torch puts the picks."""
     listed: list[Node | None] = []
     for index in indices:
         if index is not None and is_mask(index):
@@ -178,7 +178,9 @@ def _picks_first(picks: int, place: int, rank: int) -> list[int]:
 @lowers("index _unsafe_index")
 def _index(out: Out, x: Node, indices: Sequence[Node | None]) -> Node:
     merged, row, _, place = _advanced(x, indices)
-    return build.transpose(build.take(merged, row), np.argsort(_picks_first(len(row.shape), place, len(out.shape))))
+    return build.transpose(
+        build.take(merged, row), np.argsort(_picks_first(len(row.shape), place, len(out.shape))).tolist()
+    )
 
 
 @lowers("index_put _index_put_impl _unsafe_index_put")
@@ -194,7 +196,7 @@ def _index_put(
     values = build.transpose(values, _picks_first(len(row.shape), place, len(values.shape)))
     rows = build.reshape(values, (math.prod(row.shape), *rest))
     merged = build.scatter("add" if accumulate else "set", merged, _flat(row), rows)
-    return build.transpose(build.reshape(merged, [x.shape[axis] for axis in order]), np.argsort(order))
+    return build.transpose(build.reshape(merged, [x.shape[axis] for axis in order]), np.argsort(order).tolist())
 
 
 def _masked_put(x: Node, indices: Sequence[Node | None], values: Node, accumulate: bool) -> Node:

@@ -24,7 +24,7 @@ def pack(spec: Atomwise, constants: Sequence[np.ndarray]) -> np.ndarray:
 
 def bind(spec: Atomwise) -> Callable:
     """Return layers(packed, inputs, real_atoms). The rows of the atoms past `real_atoms` come out as zeros."""
-    name = register(generate(spec, vectors_for(_DTYPE)))
+    name = register("atomwise", generate(spec, vectors_for(_DTYPE)))
     varying = [step.op == "input" for step in spec.steps if step.op in ("input", "fixed_input")]
 
     @jax.custom_vjp

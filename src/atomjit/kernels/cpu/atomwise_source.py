@@ -76,11 +76,12 @@ class _Pass:
         self.inputs = [k for k, step in enumerate(self.steps) if step.op in ("input", "fixed_input")]
         self.constants_at = [0, *accumulate(map(self._constant_size, range(len(self.steps))))]
         self.varies: list[bool] = []
-        self.depth: list[int] = []  # odd for matrix products, so that sorting by it makes long elementwise runs
+        depth: list[int] = []  # odd for matrix products, so that sorting by it makes long elementwise runs
         for step in self.steps:
             self.varies.append(step.op == "input" or any(self.varies[k] for k in step.inputs))
-            deepest = max((self.depth[k] for k in step.inputs), default=0)
-            self.depth.append(deepest + (deepest % 2 != (step.op == "matmul")))
+            deepest = max((depth[k] for k in step.inputs), default=0)
+            depth.append(deepest + (deepest % 2 != (step.op == "matmul")))
+        self.order = sorted(range(len(depth)), key=depth.__getitem__)
 
     def _constant_size(self, k: int) -> int:
         op, inputs, (rows, channels), _ = self.steps[k]
@@ -131,7 +132,7 @@ class _Pass:
 
     def forward(self) -> "_Pass":
         self.homes = {k: _global(f"s->out[{n}]", self.steps[k].block) for n, k in enumerate(self.outputs)}
-        for k in sorted(range(len(self.steps)), key=self.depth.__getitem__):
+        for k in self.order:
             self.value(k)
         for k, home in self.homes.items():
             if self.value(k) != home:
@@ -142,7 +143,7 @@ class _Pass:
         for k in self.outputs:
             if not self.is_only_an_output(k):
                 self.emit(self.gradient(k), "{g}", g=self.given(k))
-        for k in reversed(sorted(range(len(self.steps)), key=self.depth.__getitem__)):
+        for k in reversed(self.order):
             op, inputs, block, _ = self.steps[k]
             if op == "matmul":
                 transposed = self.constants_at[k] + self.steps[inputs[0]].block.channels * block.channels
@@ -220,11 +221,9 @@ def _function(name: str, instructions: list[_Instruction], lanes: int) -> tuple[
 
 def generate(spec: Atomwise, vectors: Vectors) -> str:
     forward, backward = _Pass(spec).forward(), _Pass(spec).backward()
-    sources, scratch = zip(
-        _function("forward_tile", forward.instructions, vectors.lanes),
-        _function("backward_tile", backward.instructions, vectors.lanes),
-        strict=True,
-    )
-    sizes = {"INPUTS": len(forward.inputs), "OUTPUTS": len(spec.outputs), "TILE": TILE, "SCRATCH": max(scratch)}
+    there, scratch_there = _function("forward_tile", forward.instructions, vectors.lanes)
+    back, scratch_back = _function("backward_tile", backward.instructions, vectors.lanes)
+    scratch = max(scratch_there, scratch_back)
+    sizes = {"INPUTS": len(forward.inputs), "OUTPUTS": len(spec.outputs), "TILE": TILE, "SCRATCH": scratch}
     defines = (f"#define {name} {value}" for name, value in sizes.items())
-    return "\n".join([*defines, preamble(vectors), header("atomwise"), *sources, header("atomwise_driver")])
+    return "\n".join([*defines, preamble(vectors), header("atomwise"), there, back, header("atomwise_driver")])

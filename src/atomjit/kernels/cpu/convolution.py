@@ -53,7 +53,7 @@ def pack(spec: Spec, table: Table | None, mixing: Sequence[np.ndarray], dtype: s
 def bind(spec: Spec, dtype: str) -> Callable:
     """Return convolve(packed, xs, per_edge, edges), where per_edge is the edge vectors if tabulated, else (y, w)."""
     wide, columns = _widen(spec, dtype)
-    core = _differentiable(wide, register(generate(wide, vectors_for(dtype))))
+    core = _differentiable(wide, register("convolution", generate(wide, vectors_for(dtype))))
 
     def convolve(packed: Sequence[Array], xs: Sequence[Array], per_edge: Any, edges: Edges) -> list[Array]:
         if spec.polynomials:
@@ -81,8 +81,12 @@ def _differentiable(spec: Spec, name: str) -> Callable:
         results = call(
             name, "backward", [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in wanted], fixed, groups, gradients
         )
-        return layout.unflatten(results) + (() if spec.input_gradient else (jax.tree.map(jnp.zeros_like, groups[-1]),))
+        return jax.tree.unflatten(layout, results) + (
+            () if spec.input_gradient else (jax.tree.map(jnp.zeros_like, groups[-1]),)
+        )
 
+    there: Callable
+    back: Callable
     there, back = (forward, backward) if spec.polynomials else _with_tangents(spec, forward, backward)
     core = jax.custom_vjp(there)
     core.defvjp(lambda *operands: (there(*operands), operands), lambda operands, g: (None, back(*operands, g)))
@@ -90,7 +94,7 @@ def _differentiable(spec: Spec, name: str) -> Callable:
 
 
 def _with_tangents(spec: Spec, forward: Callable, backward: Callable) -> tuple[Callable, Callable]:
-    """Without a table the kernel is linear in each group, so its own calls give the derivatives that a Hessian needs."""
+    """Without a table the kernel is linear in each group, so its own calls give a Hessian's derivatives."""
     varying = range(3 if spec.input_gradient else 2)
 
     def add(*trees: Any) -> Any:

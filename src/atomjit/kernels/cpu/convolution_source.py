@@ -70,7 +70,7 @@ class _Generator:
         yield header("convolution_driver")
 
     def lane_sums(self) -> Iterator[str]:
-        """foldN(a, b) adds lanes N apart, keeping a's sums and b's in turn. A tree of them sums many vectors at once."""
+        """foldN(a, b) adds lanes N apart, keeping a's sums and b's in turn. A tree of them sums many vectors."""
         for gap in (1 << level for level in range(self.lanes.bit_length() - 1)):
             own = ", ".join(str(k + self.lanes * bool(k & gap)) for k in range(self.lanes))
             other = ", ".join(str((k ^ gap) + self.lanes * bool(k & gap)) for k in range(self.lanes))
@@ -135,7 +135,8 @@ class _Generator:
             f"sum{b}_{v}": f"AT(message + {b * channels + v * self.lanes} + c)" for b in range(rows) for v in group_of
         }
 
-        yield f"SEPARATE void forward{index}(const Call* s, const Tile* t) {{ {self.tile_header(path.source)}"
+        yield f"SEPARATE void forward{index}(const Call* s, const Tile* t) {{"
+        yield self.tile_header(path.source)
         yield f"real coupling[{len(couplings)}][SEGMENT] ALIGNED;"
         yield f"for (long i = 0; i < t->atoms; i++) {{ real* message = t->messages + i * {rows * channels};"
         yield "long begin = t->start[i], last = t->start[i + 1];"
@@ -161,7 +162,8 @@ class _Generator:
         yield "}\nbegin = end; } while (begin < last); }"
         out = f"s->out[{path.target}] + t->first * {rows * width}"
         mixing = f"s->mixing + {self.mixing_at[index]}"
-        yield f"multiply(t->atoms * {rows}, {channels}, {width}, t->messages, {channels}, {mixing}, {out}, {width}, 1); }}"
+        sizes = f"t->atoms * {rows}, {channels}, {width}"
+        yield f"multiply({sizes}, t->messages, {channels}, {mixing}, {out}, {width}, 1); }}"
 
     def backward(self, source: int) -> Iterator[str]:
         """Every path from one input block. The Clebsch-Gordan terms meet the output's gradient once a receiver."""
@@ -178,7 +180,8 @@ class _Generator:
             gradient = f"s->g[{path.target}] + t->first * {rows * width}"
             mixing = f"s->mixing + {self.mixing_at[k] + channels * width}"
             yield f"real* messages{k} = t->messages + {message_at[k]}L * t->atoms;"
-            yield f"multiply(t->atoms * {rows}, {width}, {channels}, {gradient}, {width}, {mixing}, messages{k}, {channels}, 0);"
+            sizes = f"t->atoms * {rows}, {width}, {channels}"
+            yield f"multiply({sizes}, {gradient}, {width}, {mixing}, messages{k}, {channels}, 0);"
             yield f"real coupled{k}[{channels * len(pairs[k])}] ALIGNED;"
         yield f"for (long i = 0; i < t->atoms; i++) {{ for (long c = 0; c < {channels}; c += LANES) {{"
         for k, path in paths:
@@ -205,7 +208,7 @@ class _Generator:
                 yield f"AT(t->sums + e * SUMS + {first}) += {total};"
         yield "}}}"
 
-    def backward_path(self, index: int, path: Path, pairs: list[tuple[int, ...]]) -> Iterator[str]:
+    def backward_path(self, index: int, path: Path, pairs: list[tuple[int, int]]) -> Iterator[str]:
         channels = self.channels(path)
         yield "{ " + " ".join(f"V y{h} = SPLAT(y[{h}]);" for h in sorted({h for _, h in pairs} - set(self.constants)))
         yield f"for (long c = 0; c < {channels}; c += LANES) {{ V dw;"

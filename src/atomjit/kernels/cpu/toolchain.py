@@ -90,7 +90,7 @@ def _compile(source: str) -> bytes:
 
 
 @functools.cache
-def register(source: str) -> str:
+def register(kind: str, source: str) -> str:
     """Return the name under which `<name>_forward` and `<name>_backward` can be called."""
     machine = (sys.platform, platform.machine(), *platform.libc_ver(), jaxlib.__version__)
     key = digest(source, *machine, *_FLAGS, *_instruction_set()[0])
@@ -100,8 +100,8 @@ def register(source: str) -> str:
     except OSError as error:
         raise ModelError(f"Cannot load the fused kernel ({error}). Set ATOMJIT_CACHE to another disk.") from error
     for direction in ("forward", "backward"):
-        jax.ffi.register_ffi_target(f"atomjit_{key}_{direction}", jax.ffi.pycapsule(getattr(library, direction)))
-    return f"atomjit_{key}"
+        jax.ffi.register_ffi_target(f"atomjit_{kind}_{key}_{direction}", jax.ffi.pycapsule(getattr(library, direction)))
+    return f"atomjit_{kind}_{key}"
 
 
 def call(name: str, direction: str, results: list[jax.ShapeDtypeStruct], *operands: object) -> list[jax.Array]:

@@ -1,6 +1,7 @@
 """Per-atom tensors described by where each of their columns comes from, so that rearranging them costs nothing."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import groupby
 
@@ -26,13 +27,12 @@ class Columns:
     def alike(self, other: "Columns") -> bool:
         return (self.axis - self.index.ndim, self.outer) == (other.axis - other.index.ndim, other.outer)
 
-    def map(self, function: object, **changes: int) -> "Columns":
-        assert callable(function)
+    def map(self, function: Callable[[np.ndarray], np.ndarray], **changes: int) -> "Columns":
         return replace(self, index=function(self.index), scale=function(self.scale), **changes)
 
 
 def atom_axis(shape: Shape) -> tuple[int, tuple[int, ...]] | None:
-    """For a shape with one multiple of the atom count and otherwise fixed sizes: that axis, and the shape for one atom."""
+    """If only one size varies, as a multiple of the atoms: that axis, and the shape for one atom."""
     axes = [axis for axis, dim in enumerate(shape) if isinstance(dim, Formula)]
     if len(axes) != 1 or [powers for _, powers in shape[axes[0]].terms] != [(1, 0, 0)]:
         return None
@@ -59,7 +59,8 @@ class Blocks:
     def coordinates(self, index: np.ndarray) -> tuple[Node, np.ndarray, np.ndarray]:
         """The block that holds all these columns, and their rows and channels in it."""
         block = self.owner(index.flat[0])
-        return self.nodes[block], *np.divmod(index - self.starts[block], self.nodes[block].shape[2])
+        rows, channels = np.divmod(index - self.starts[block], self.nodes[block].shape[2])
+        return self.nodes[block], rows, channels
 
     def fetch(self, index: np.ndarray, scale: np.ndarray) -> Node:
         """A node that broadcasts to [atoms, *index.shape], for a two-dimensional index."""

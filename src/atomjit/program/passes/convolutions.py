@@ -50,7 +50,7 @@ def recognise_convolutions(output: Node, cutoff: float, degree: int | None) -> N
         if rows not in ((0, 1), (1, 0)):
             return node
         found = Recognised(product.attrs["paths"], y.shape[1], w.shape[1])
-        # Every edge has its reverse, so messages sent against the edges are messages along them with the vector negated.
+        # Every edge has its reverse, so messages against the edges are messages along them, the vector negated.
         if degree and (tabulated := _tabulated(found, y, w, cutoff, degree, 1 if rows == (0, 1) else -1)):
             total = Node("messages", (x, vectors), node.shape, FLOAT, {"found": tabulated})
         elif rows == (0, 1):

@@ -8,6 +8,7 @@ layout they already have. Constant factors ride along until a matrix absorbs the
 import functools
 import math
 from dataclasses import replace
+from operator import itemgetter
 
 import numpy as np
 
@@ -101,7 +102,7 @@ class _Layout:
         index, scale = np.empty(len(kind_of), int), np.empty(len(kind_of))
         for kind in range(kinds.shape[1]):
             at = np.flatnonzero(kind_of == kind)
-            piece = self.piece(node, [x.map(lambda a, at=at: a[at]) for x in operands])
+            piece = self.piece(node, [x.map(itemgetter(at)) for x in operands])
             if piece is None:
                 return None
             index[at], scale[at] = piece
@@ -142,7 +143,7 @@ class _Layout:
         return index, scale
 
     def split_by_block(self, index: np.ndarray) -> list[np.ndarray] | None:
-        """For columns [rows, n] about to be summed along n: the positions that each block supplies, in its own order."""
+        """For columns [rows, n] to be summed along n: the positions that each block supplies, in its own order."""
         owners = self.blocks.owner(index)
         if (owners != owners[0]).any() or len(blocks := np.unique(owners[0])) > _MOST_PIECES:
             return None
@@ -209,11 +210,8 @@ class _Layout:
         assert x is not None
         wanted = [(path.x_offset, path.channels, len(path.coefficients)) for path in paths]
         inputs = sorted(set(wanted))
-        parts = (
-            x.map(lambda a, at=at, n=n, rows=rows: a[0, at : at + n * rows].reshape(n, rows).T)
-            for at, n, rows in inputs
-        )
-        xs = [self.blocks.fetch_whole(part.index, part.scale) for part in parts]
+        places = [at + np.arange(channels * rows).reshape(channels, rows).T for at, channels, rows in inputs]
+        xs = [self.blocks.fetch_whole(x.index[0, place], x.scale[0, place]) for place in places]
         attrs = {**node.attrs, "source_of": [inputs.index(key) for key in wanted]}
         messages = Node("messages", (*xs, *map(self.dense, node.inputs[1:])), (), FLOAT, attrs)
         index = np.full((1, node.shape[1]), ONE)

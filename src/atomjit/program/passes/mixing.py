@@ -18,7 +18,7 @@ from atomjit.program.graph import ATOMS, FLOAT, Node, ordered, rewrite
 
 @dataclass(frozen=True, eq=False)
 class Convolution:
-    """Attributes of a "convolve" node. Its inputs are the blocks of x, then the edge vectors if tabulated, else y, w."""
+    """Attributes of a "convolve" node. Its inputs are x's blocks, then the edge vectors if tabulated, else y, w."""
 
     spec: Spec
     mixing: tuple[np.ndarray, ...]
