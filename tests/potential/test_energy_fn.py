@@ -83,7 +83,7 @@ def test_weight_gradient_through_odeint(pair, x64):
 
     energy, params = pair.energy_fn(ATOMS), pair.params
     above, below = ({**params, "radial.bias": params["radial.bias"].at[0].add(h)} for h in (1e-4, -1e-4))
-    numerical = (spread(above, energy) - spread(below, energy)) / 2e-4
+    numerical = float(spread(above, energy) - spread(below, energy)) / 2e-4
     assert jax.grad(spread)(params, energy)["radial.bias"][0] == pytest.approx(numerical, rel=1e-4)
 
 

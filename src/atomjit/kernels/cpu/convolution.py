@@ -89,7 +89,7 @@ def _differentiable(spec: Spec, name: str) -> Callable:
     back: Callable
     there, back = (forward, backward) if spec.polynomials else _with_tangents(spec, forward, backward)
     core = jax.custom_vjp(there)
-    core.defvjp(lambda *operands: (there(*operands), operands), lambda operands, g: (None, back(*operands, g)))
+    core.defvjp(lambda *operands: (there(*operands), operands), lambda kept, g: (None, back(kept[0], kept[1], g)))
     return core
 
 
