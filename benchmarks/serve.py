@@ -268,9 +268,11 @@ async def soak(server: Server, potential: Potential, structures: list[Atoms], to
         "any_500": failed,
         "megabytes_each_tenth": memory,
         "metrics": [
-            line for line in metrics.splitlines() if line.startswith(("atomjit_compil", "atomjit_dropped_str"))
+            line
+            for line in metrics.splitlines()
+            if line.startswith(("atomjit_compil", "atomjit_dropped_structures_total"))
         ],
-        "met": not tally["wrong"] and not failed and max(memory) < 1.05 * memory[5],
+        "met": not tally["wrong"] and not failed and max(memory) < 1.05 * memory[2],
     }
 
 

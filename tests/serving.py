@@ -66,7 +66,7 @@ def serving(*arguments, key=None, ready=True):
             server = Server(process, Path(log.name), key)
             with contextlib.closing(server.http):
                 yield server.wait_until_ready() if ready else server
-            assert "Traceback" not in server.log, server.log
+            assert not re.search("Traceback|RuntimeWarning", server.log), server.log
         finally:
             process.kill()
 

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import reprlib
+import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -69,16 +70,14 @@ async def _read(content: bytes, suffix: str, max_atoms: int, model: str) -> dict
         path = Path(folder, "upload" + suffix)
         path.write_bytes(content)
         command = [sys.executable, "-P", "-m", "atomjit.server.upload", str(path), str(max_atoms), model]
-        reader = await asyncio.create_subprocess_exec(
-            *command, stdout=asyncio.subprocess.PIPE, env=os.environ | {"OPENBLAS_NUM_THREADS": "1"}
-        )
+        # Not the event loop's own subprocesses: uvloop forks, which is unsafe beside JAX's threads.
+        reader = subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | {"OPENBLAS_NUM_THREADS": "1"})
         try:
-            output, _ = await asyncio.wait_for(reader.communicate(), _READING_SECONDS)
+            output, _ = await asyncio.wait_for(asyncio.to_thread(reader.communicate), _READING_SECONDS)
         except TimeoutError:
             raise TooLargeError(f"The file took over {_READING_SECONDS} s to read. Send a smaller structure.") from None
         finally:
-            if reader.returncode is None:
-                reader.kill()
+            reader.kill()
     if reader.returncode != 0:
         return {"error": "its reader stopped without a result. Check that the file is whole and not too large."}
     return json.loads(output)
@@ -90,7 +89,7 @@ def _report(atoms: Atoms, result: Result, notes: list[str]) -> Response:
     return json_response(
         {
             **result_fields(result),
-            "formula": atoms.get_chemical_formula(),
+            "formula": atoms.get_chemical_formula("metal"),
             "symbols": atoms.get_chemical_symbols(),
             "notes": notes,
             "picture": base64.b64encode(draw(atoms, result.forces)).decode(),
