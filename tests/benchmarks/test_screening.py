@@ -9,10 +9,12 @@ from pathlib import Path
 import ase.io
 import numpy as np
 import pytest
+from ase import Atoms
 from ase.build import bulk
 from ase.eos import EquationOfState
 from ase.units import GPa
 
+from atomjit import relax
 from atomjit.structures.reading import read_structures
 
 pytestmark = pytest.mark.filterwarnings("ignore:Set OLD_ERROR_HANDLING")
@@ -57,6 +59,19 @@ def test_bulk_modulus_agrees_with_an_equation_of_state(sevennet):
     energies = [result.energy for result in sevennet.predict(cells)]
     expected = EquationOfState([atoms.get_volume() for atoms in cells], energies).fit()[2] / GPa
     assert script("accuracy")["moduli"](sevennet, [bulk("Si")])[0, 0] == pytest.approx(expected, rel=0.03)
+
+
+def test_shear_modulus_agrees_with_the_curvature_of_the_energy(sevennet):
+    copper, step = relax(bulk("Cu"), sevennet, fmax=1e-3, optimizer="lbfgs")[0].atoms, 0.01
+
+    def curvature(strain):
+        cells = [copper.cell @ (np.eye(3) + size * np.array(strain)) for size in (-step, 0, step)]
+        energies = [result.energy for result in sevennet.predict([Atoms("Cu", cell=c, pbc=True) for c in cells])]
+        return np.diff(energies, 2)[0] / step**2 / copper.get_volume() / GPa / 4
+
+    tetragonal, c44 = curvature(np.diag([1, -1, 0])), curvature([[0, 1, 0], [1, 0, 0], [0, 0, 0]])
+    expected = ((2 * tetragonal + 3 * c44) / 5 + 5 / (2 / tetragonal + 3 / c44)) / 2
+    assert script("accuracy")["moduli"](sevennet, [copper])[0, 1] == pytest.approx(expected, rel=0.05)
 
 
 def test_accuracy_and_agreement_scripts_run(sevennet, shared, tmp_path):
