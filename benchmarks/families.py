@@ -5,6 +5,7 @@ environment with atomjit[mace]: run this script with that environment's Python.
 """
 
 import argparse
+import functools
 import json
 import re
 import statistics
@@ -139,6 +140,12 @@ def sevennet_multi_modal(folder, shared):
     return atomjit.load(path, head="R2SCAN"), SevenNetCalculator(path, modal="R2SCAN")
 
 
+def named_sevennet(name, folder, shared):
+    from sevenn.calculator import SevenNetCalculator
+
+    return atomjit.load(name), SevenNetCalculator(name.replace("sevennet", "7net"))
+
+
 def random_mace(path, first, later, head=None, **settings):
     """Save a MACE with random weights in float64, as training does. Its calculator runs in float32, like ours."""
     import mace.modules
@@ -179,6 +186,7 @@ def mace_two_heads(folder, shared):
 
 BUILDERS = (schnet, message_passing, nequix_torch, nequip, sevennet_fine_tuned, sevennet_multi_modal)
 FAMILIES = {builder.__name__.replace("_", "-"): builder for builder in (*BUILDERS, mace_mp_0, mace_two_heads)}
+FAMILIES |= {name: functools.partial(named_sevennet, name) for name in ("sevennet-0", "sevennet-l3i5")}
 
 
 def structures():
@@ -198,6 +206,12 @@ def results(calculator, atoms):
     return atoms.get_potential_energy() / len(atoms), atoms.get_forces(), atoms.get_stress()
 
 
+def differences(ours, theirs):
+    """Rounding grows with the result, so differences are scaled down where forces pass 10 eV/Å or stress 1 eV/Å³."""
+    scales = 1, max(1, np.abs(theirs[1]).max() / 10), max(1, np.abs(theirs[2]).max())
+    return [np.abs(a - b).max() / scale for a, b, scale in zip(ours, theirs, scales, strict=True)]
+
+
 def step_ms(calculator):
     atoms, times = bulk("Si", a=5.43, cubic=True).repeat(2), []
     while len(times) < 8 or sum(times[3:]) < 2:
@@ -208,17 +222,17 @@ def step_ms(calculator):
     return 1e3 * statistics.median(times[3:])
 
 
-def measure(family, folder, shared, timed):
+def measure(family, folder, shared, timed, file=None):
     torch.manual_seed(0)
     potential, peer = FAMILIES[family](folder, shared)
     calculator = atomjit.JaxCalculator(potential)
-    frames = structures()
+    frames = ase.io.read(file, ":") if file else structures()
     ours, theirs = ([results(side, frame.copy()) for frame in frames] for side in (calculator, peer))
     row = {"family": family, "report": str(potential.report)}
     row["fused"] = sum(map(int, re.findall(r"(\d+) convolution\(s\): fused", row["report"])))
     row["largest_force"] = max(float(np.abs(forces).max()) for _, forces, _ in theirs)
-    for index, quantity in enumerate(("energy", "forces", "stress")):
-        row[quantity] = float(np.max([np.abs(a[index] - b[index]).max() for a, b in zip(ours, theirs, strict=True)]))
+    worst = np.max([differences(*pair) for pair in zip(ours, theirs, strict=True)], axis=0)
+    row |= zip(("energy", "forces", "stress"), worst.tolist(), strict=True)
     with ase.io.Trajectory(folder / f"{family}.traj", "w") as record:  # the peer's results, to check an export against
         for frame, (energy, forces, stress) in zip(frames, theirs, strict=True):
             record.write(frame, energy=energy * len(frame), forces=forces, stress=stress)
@@ -231,17 +245,20 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="+", choices=FAMILIES, metavar="FAMILY", help=", ".join(FAMILIES))
     parser.add_argument("--shared", type=Path, default=ROOT.parent / "shared", help="holds models/nequix-mp-1.pt")
+    parser.add_argument("--structures", type=Path, help="compare on this file's crystals, not the three built in")
     parser.add_argument("--parity-only", action="store_true")
     parser.add_argument("--here", type=Path, metavar="FOLDER", help="run in this process, and keep the files in FOLDER")
     arguments = parser.parse_args()
     if arguments.here:
         warnings.simplefilter("ignore")
         rows = [
-            measure(name, arguments.here, arguments.shared, not arguments.parity_only) for name in arguments.families
+            measure(name, arguments.here, arguments.shared, not arguments.parity_only, arguments.structures)
+            for name in arguments.families
         ]
         (arguments.here / "rows.json").write_text(json.dumps(rows))
         return
     options = ["--shared", arguments.shared, *["--parity-only"] * arguments.parity_only]
+    options += ["--structures", arguments.structures] if arguments.structures else []
     for family in arguments.families:
         with tempfile.TemporaryDirectory() as folder:
             command = [sys.executable, __file__, family, "--here", folder, *options]
