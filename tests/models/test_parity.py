@@ -26,7 +26,7 @@ def high_pressure(shared):
 
 
 def assert_float32_parity(result, energy, forces, stress):
-    assert result.energy == pytest.approx(energy, abs=2e-5 * len(forces) * max(1, np.abs(forces).max() / 10))
+    assert result.energy == pytest.approx(energy, abs=2e-5 * len(forces) * max(1, float(np.abs(forces).max()) / 10))
     np.testing.assert_allclose(result.forces, forces, rtol=0, atol=2e-4 * max(1, np.abs(forces).max() / 10))
     if stress is None:
         assert result.stress is None
