@@ -29,10 +29,10 @@ _READER_PATIENCE_MS = 3_600_000
 
 
 class Results:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        # ASE's lock file outlives a killed process and then blocks for ever. SQLite's own locks do not.
-        self._database = ase.db.connect(path, type="db", use_lock_file=False)
+    def __init__(self, path: Path, database: Any) -> None:
+        """`database` stays open throughout: ASE would connect for each query, and leave closing to the collector."""
+        self.path, self._database = path, database
+        database.connection.execute(f"PRAGMA busy_timeout = {_READER_PATIENCE_MS}")
         self.run: dict[str, Any] = self._database.metadata.get("atomjit", {})
         self._waiting: list[tuple[Origin, Relaxation]] = []
         self._committed_at = 0.0
@@ -55,8 +55,8 @@ class Results:
         """In one transaction. A row takes the place of an earlier one for the same input."""
         if not self._waiting:
             return
-        with self._database as database:
-            database.connection.execute(f"PRAGMA busy_timeout = {_READER_PATIENCE_MS}")
+        database = self._database
+        with database.connection:
             for origin, outcome in self._waiting:
                 row: Any = row_of(outcome.atoms)
                 row.unique_id = self._unique_id(origin.source, origin.frame)
@@ -85,12 +85,14 @@ def open_results(path: Path, potential: "Potential", settings: Settings) -> Iter
                 _create(path, run)
             if not is_ase_database(path):
                 raise WorkflowError(f"{path} exists and is not an ASE database. Choose another output.")
-            results = Results(path)
-            _check_same(path, results.run, run)
-            try:
-                yield results
-            finally:
-                results.commit()
+            # ASE's lock file outlives a killed process and then blocks for ever. SQLite's own locks do not.
+            with ase.db.connect(path, type="db", use_lock_file=False) as database:
+                results = Results(path, database)
+                _check_same(path, results.run, run)
+                try:
+                    yield results
+                finally:
+                    results.commit()
     except Timeout:
         raise WorkflowError(f"Another run is writing to {path}. Wait for it, or choose another output.") from None
     except sqlite3.Error as error:

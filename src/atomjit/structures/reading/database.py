@@ -29,11 +29,11 @@ def frames(path: Path) -> Iterator[Frame]:
 
 def rows_of(path: Path) -> Iterator[AtomsRow]:
     """In pages, because ASE fetches every selected row at once."""
-    database = ase.db.connect(path, type="db", use_lock_file=False)
     last = 0
-    while rows := list(database.select(f"id>{last}", sort="id", limit=_PAGE_ROWS)):
-        yield from rows
-        last = rows[-1].id
+    with ase.db.connect(path, type="db", use_lock_file=False) as database:
+        while rows := list(database.select(f"id>{last}", sort="id", limit=_PAGE_ROWS)):
+            yield from rows
+            last = rows[-1].id
 
 
 def is_ase_database(path: Path) -> bool:
