@@ -32,7 +32,7 @@ LAYERS = {  # inputs, outputs, the harmonics' degree, and whether the inputs nee
     "first": ("40x0e", "8x0e+5x1o+3x2e", 2, False),
     "middle": ("33x0e+7x1o+3x2e", "6x0e+4x1o", 2, True),
     "last": ("32x0e+1x3o", "9x0e", 3, True),
-    "unused blocks": ("3x0o+4x1o", "2x4e+3x1e+2x0e", 1, True),
+    "odd parity": ("3x0o+4x1o", "3x1e+2x0e", 1, True),
     "constant harmonics": ("3x0e", "2x0e", 0, True),
 }
 FULL_SIZE = {
@@ -148,7 +148,15 @@ def assert_close(results, expected):
 def test_interpreted_kernels_equal_xla(layer, monkeypatch):
     monkeypatch.setattr(ptx, "launch", gpu_interpreter.launch)
     case = make_case(LAYERS[layer], [3, 0, 35, 1, 5])
-    assert_close(step(convolution.build(case.spec))(*case.arguments), reference(case))
+    results = jax.device_get(step(convolution.build(case.spec))(*case.arguments))
+    assert_close(results, reference(case))
+
+
+def test_blocks_that_no_path_uses_are_zero(monkeypatch):
+    monkeypatch.setattr(ptx, "launch", gpu_interpreter.launch)
+    case = make_case(("3x4o+4x1o", "2x2o+2x0e", 1, True), [4, 4])
+    outputs, by_xs, _ = jax.device_get(step(convolution.build(case.spec))(*case.arguments))
+    assert [array.any() for array in (*outputs, *by_xs)] == [False, True, False, True]
 
 
 def test_gradient_of_skipped_edges_is_exactly_zero(monkeypatch):
