@@ -37,8 +37,13 @@ atoms.calc = atomjit.JaxCalculator()
 atoms.get_forces()
 assert state() == before, [(a, b) for a, b in zip(state(), before) if a != b]
 assert "torch" not in sys.modules
+
+import toys
+before = state()
+atomjit.convert(toys.Pair(), cutoff=toys.CUTOFF, elements=toys.ELEMENTS).hessian(atoms)
+assert state() == before, [(a, b) for a, b in zip(state(), before) if a != b]
 """
-    run("-c", script)
+    run("-c", script, cwd=ROOT / "tests")
 
 
 def test_the_demonstration_relaxes_a_crystal(sevennet):

@@ -6,8 +6,9 @@ import jax
 import numpy as np
 import pytest
 import torch
+from ase import Atoms
 from torch_geometric.data import Data
-from torch_geometric.utils import scatter
+from torch_geometric.utils import scatter, softmax
 from toys import CUTOFF, ELEMENTS, Equivariant, Pair, assert_matches, crystal, in_torch
 
 import atomjit
@@ -111,10 +112,26 @@ def test_a_model_that_padding_would_disturb_runs_unpadded(finish):
     structures = [crystal(7), crystal(4)]
     for atoms, result in zip(structures, potential.predict(structures), strict=True):
         assert result.energy == pytest.approx(in_torch(module, atoms)[0], rel=1e-5)
+    assert not potential.predict([Atoms("H")])[0].forces.any()
     atoms = structures[0]
     energy = potential.energy_fn(atoms)
     assert energy(potential.params, atoms.positions) == pytest.approx(in_torch(module, atoms)[0], rel=1e-5)
     assert np.isnan(energy(potential.params, atoms.positions * 1.05))  # some pair has crossed the cutoff
+
+
+def test_standard_layers_and_torchscript_convert():
+    def finish(self, data, x):
+        x = self.layers(x)
+        weights = softmax(x[data.edge_index[0]].sum(1), data.edge_index[1])
+        return self.scripted(x + scatter(weights[:, None] * x[data.edge_index[0]], data.edge_index[1], reduce="max"))
+
+    layers = torch.nn.Sequential(
+        torch.nn.BatchNorm1d(4), torch.nn.PReLU(), torch.nn.GroupNorm(2, 4), torch.nn.GRUCell(4, 4)
+    )
+    module = Pair(finish, layers=layers, scripted=torch.jit.script(torch.nn.Linear(4, 1))).eval()
+    potential = convert(module)
+    assert engine_of(potential).program.paddable and "scripted.weight" in potential.params
+    assert_matches(potential, module, crystal())
 
 
 def test_no_grad_and_detach_stop_the_gradient_as_in_torch():

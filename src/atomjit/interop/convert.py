@@ -1,6 +1,7 @@
 """PyTorch module in, proven potential out."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterable
 from numbers import Integral, Real
 from typing import Any
@@ -45,11 +46,13 @@ def capture(
     name: str | None = None,
 ) -> Program:
     require("torch", "Converting a model", "torch", "torch_geometric")
-    from atomjit.interop.pipeline import build_program  # imports torch
-
     if isinstance(cutoff, bool) or not isinstance(cutoff, Real | Integral) or not 0.5 <= float(cutoff) < math.inf:
         raise ConversionError(f"cutoff must be the model's radius in Å, at least 0.5, not {cutoff!r}.")
-    return build_program(module, forward, float(cutoff), _atomic_numbers(elements), name or type(module).__name__)
+    numbers = _atomic_numbers(elements)
+    with warnings.catch_warnings():  # torch and its kin add warning filters as their parts are imported
+        from atomjit.interop.pipeline import build_program
+
+        return build_program(module, forward, float(cutoff), numbers, name or type(module).__name__)
 
 
 def _atomic_numbers(elements: Iterable[Any]) -> tuple[int, ...]:

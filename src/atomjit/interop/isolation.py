@@ -33,9 +33,11 @@ def private_copy(module: torch.nn.Module) -> torch.nn.Module:
     tensors = [*module.named_parameters(), *module.named_buffers()]
     if empty := [name for name, tensor in tensors if tensor.is_meta]:
         raise ConversionError(f'{empty[0]} is on the "meta" device and has no values. Load the weights first.')
+    # Given ready-made, because a subclass of Parameter may not know how to copy itself.
+    ready = {id(p): torch.nn.Parameter(_widened(p), p.requires_grad) for p in module.parameters()}
     try:
         with _CopyTensors():
-            private = copy.deepcopy(module)
+            private = copy.deepcopy(module, ready)
     except TypeError as error:
         raise ConversionError(
             f"Conversion works on a copy, and the module cannot be copied: {error}. Remove that attribute first."

@@ -69,7 +69,13 @@ def _compilers() -> list[list[str]]:
     return [["cc"], *zig]
 
 
+@functools.cache
+def _announce() -> None:
+    print("atomjit: compiling kernels for this CPU. This takes some seconds, once.", file=sys.stderr)
+
+
 def _compile(source: str) -> bytes:
+    _announce()
     failures = []
     with tempfile.TemporaryDirectory() as folder:
         code, library = Path(folder, "kernel.c"), Path(folder, "kernel.so")
