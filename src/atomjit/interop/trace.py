@@ -70,7 +70,7 @@ class Tracer(InFloat64):
             return self.run(func, args, kwargs)
         if func._schema.is_mutable:
             return self._mutate(func, args, kwargs)
-        if not _lowering(func) and func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
+        if func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
             return self._inside(func.decompose, args, kwargs)
         return self._record(func, args, kwargs)
 
