@@ -195,7 +195,7 @@ def mask(self, data, x):
 
 def operators(self, data, x):
     x = torch.special.bessel_j0(x)
-    return torch.lgamma(x + 3).sum(1)
+    return torch.lgamma(x + 3).hypot(x).sum(1)
 
 
 def through_numpy(self, data, x):
@@ -219,7 +219,7 @@ def degree(self, data, x):
     [
         (branch, ["if x.abs().max() > 3:", "torch.where"]),
         (mask, ["x[x[:, 0] > 0]", "depends on a tensor's values", "multiply by the mask"]),
-        (operators, ["special_bessel_j0", "aten.lgamma", "return torch.lgamma"]),
+        (operators, ["special_bessel_j0", "aten.lgamma", "aten.hypot", "return torch.lgamma"]),
         (through_numpy, ["data.z.numpy()"]),
         (loop, ["for row in x", "Replace Python loops"]),
         (large_only, ["len(x) < 5000"]),

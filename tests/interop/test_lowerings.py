@@ -15,7 +15,7 @@ from atomjit.interop.lowering.registry import dtype_name
 from atomjit.program.evaluate import JAX, NUMPY, evaluate
 from atomjit.program.graph import Counts, Node, ordered
 
-aten = torch.ops.aten
+F = torch.nn.functional
 
 # x and y have one shape; d is an axis, perhaps negative; i indexes x along d elementwise, and v as a vector;
 # p is a permutation along d; m is a mask. Each line is a Python expression, so that it can name its own test.
@@ -45,6 +45,7 @@ x.movedim(d, -1); x[1:]; x[..., -2::2]; x[5:2]; x.select(d, -1); x.narrow(d, 1, 
 x.split([1, x.shape[d] - 1], d)[1]; x.unbind(d)[-1]; x.diagonal(1, 0, -1); x.diagonal(-1); x.flip(d); x.roll(1, d)
 x.slice_scatter(y.narrow(d, 0, 1), d, -1); x.select_scatter(y.select(d, 0), d, -1); torch.cat([x, i, x.new_empty(0)], d)
 torch.stack([x, y], d); x.repeat(2, *[1] * (x.ndim - 1), 2); x.repeat_interleave(2, d); F.pad(x, (2, -1), value=3)
+F.group_norm(x, 2, y[0, :, 0], y[1, :, 0]); F.batch_norm(x, y[0, :, 0].detach(), y[1, :, 0].detach() + 3); x.exp2()
 x.tril(); torch.diag_embed(x); torch.linalg.cross(x[..., :3], y[..., :3]); F.one_hot(i, 5); x.sum()
 x.sum(d, keepdim=True)
 m.sum(d); x.prod(d); x.mean(d); x.any(d); x.all(); x.amax(d); x.amin((0, -1)); x.max()

@@ -37,7 +37,7 @@ class Tracer(InFloat64):
         self.sizes: list[tuple[int, Place]] = []  # integers that Python took from the index arrays, like batch.max()
         self.frozen: set[str] = set()  # weights whose values Python read
         self._overturn = overturn
-        self._depth = 0
+        self._within: list[Callable] = []  # the decompositions now running
         self._recording = True
 
     def node(self, value: Any) -> Any:
@@ -51,7 +51,7 @@ class Tracer(InFloat64):
     def operand(self, value: Any) -> Any:
         node = self.node(value)
         # Autograd has lost sight of a value that the geometry went into, as after torch.no_grad().
-        tracking = not self._depth and torch.is_grad_enabled()
+        tracking = not self._within and torch.is_grad_enabled()
         if tracking and isinstance(node, Node) and node.dtype == FLOAT and "edge_vec" in node.sources:
             return node if value.requires_grad else build.stop_gradient(node)
         return node
@@ -70,17 +70,19 @@ class Tracer(InFloat64):
             return self.run(func, args, kwargs)
         if func._schema.is_mutable:
             return self._mutate(func, args, kwargs)
-        if func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
+        if func.namespace == "prims":  # met inside decompositions
+            return self._inside(func.impl_aten, args, kwargs)
+        if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd"):
             return self._inside(func.decompose, args, kwargs)
         return self._record(func, args, kwargs)
 
     def _inside(self, function: Callable, args: tuple, kwargs: dict) -> Any:
-        self._depth += 1
+        self._within.append(function)
         try:
             with self:
                 return function(*args, **kwargs)
         finally:
-            self._depth -= 1
+            self._within.pop()
 
     def _record(self, func: Any, args: tuple, kwargs: dict) -> Any:
         result = self.run(func, args, kwargs)
@@ -119,8 +121,9 @@ class Tracer(InFloat64):
                 return tree_leaves(lowering(outs if several else outs[0], *arguments, **options))
             if not (random or func.is_view or any(node.sources for node in inputs)):
                 return [build.constant(tensor.detach().numpy().copy()) for tensor in tensors]
-            if func in decomposition_table and not (random or func.is_view):
-                parts = self._inside(decomposition_table[func], args, kwargs)
+            decomposition = decomposition_table.get(func)
+            if decomposition and not (random or func.is_view or decomposition in self._within):
+                parts = self._inside(decomposition, args, kwargs)
                 if parts is not NotImplemented:
                     nodes = [self.node(part) for part in tree_leaves(parts) if part is not None]
                     if not any(node.op == "missing" and self.places.get(node) == place for node in _new(nodes, inputs)):

@@ -108,6 +108,11 @@ for _name, _base in (("log2", 2), ("log10", 10)):
     LOWERINGS[_name] = lambda out, x, base=_base: apply("divide", apply("log", operand(x, FLOAT)), math.log(base))
 
 
+@lowers("exp2")
+def _power_of_two(out: Out, x: Node) -> Node:
+    return apply("power", 2, operand(x, FLOAT))
+
+
 @lowers("abs")
 def absolute(out: Out, x: Node) -> Node:
     return x if x.dtype == "bool" else apply("multiply", x, apply("sign", x))

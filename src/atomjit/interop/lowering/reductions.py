@@ -123,6 +123,17 @@ def _layer_norm(outs: Sequence[Out], x: Node, shape: Sequence[int], weight: Any,
     return [y if bias is None else apply("add", y, bias), mean, scale]
 
 
+@lowers("native_group_norm")
+def _group_norm(outs: Sequence[Out], x: Node, weight: Any, bias: Any, *sizes: Any) -> list[Node]:
+    items, channels, positions, groups, eps = sizes
+    grouped = build.reshape(x, (items, groups, channels // groups * positions))
+    y, *statistics = _layer_norm(outs, grouped, grouped.shape[2:], None, None, eps)
+    y = build.reshape(y, (items, channels, positions))
+    for op, parameter in (("multiply", weight), ("add", bias)):
+        y = y if parameter is None else apply(op, y, build.reshape(parameter, (channels, 1)))
+    return [build.reshape(node, out.shape) for node, out in zip((y, *statistics), outs, strict=True)]
+
+
 @lowers("sort")
 def _sort(outs: Sequence[Out], x: Node, dim: int = -1, descending: bool = False, stable: bool = False) -> list[Node]:
     x = at_least_1d(x)

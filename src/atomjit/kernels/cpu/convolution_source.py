@@ -99,11 +99,11 @@ class _Generator:
 
     def radial(self, path: Path, vector: int, slope: bool = False) -> Iterator[str]:
         """Declare w<vector>, for the channels from c + vector * LANES, and its slope along the interval."""
-        column, w = f"({path.column + vector * self.lanes} + c)", f"w{vector}"
+        column, w = path.column + vector * self.lanes, f"w{vector}"
         if not self.tabulated:
-            yield f"V {w} = AT(radial + {column});"
+            yield f"V {w} = AT(radial_c + {column});"
             return
-        k = [f"AT(radial + {column} * {CPU_DEGREE + 1} + {n * self.lanes})" for n in range(CPU_DEGREE + 1)]
+        k = [f"AT(radial_c + {column * (CPU_DEGREE + 1) + n * self.lanes})" for n in range(CPU_DEGREE + 1)]
         yield f"V {w} = {k[CPU_DEGREE]}{f', slope = {w}' if slope else ''};"
         for n in reversed(range(CPU_DEGREE)):
             yield f"{w} = {w} * u + {k[n]};" + (f" slope = slope * u + {w};" if slope and n else "")
@@ -113,19 +113,24 @@ class _Generator:
         position = " V u = SPLAT(place[e]);" if self.tabulated else ""
         return f"const real *radial = radials[e], *x = features + (long)sender[e] * {rows * channels};{position}"
 
+    def channel_header(self) -> str:
+        """With c in the pointers every offset is a constant; otherwise GCC spends a register on each."""
+        return f"const real *radial_c = radial + c * {CPU_DEGREE + 1 if self.tabulated else 1}, *x_c = x + c;"
+
     def tile_header(self, source: int) -> str:
         return f"const real *features = s->x[{source}], *place = t->t, **radials = t->radial; int* sender = t->sender;"
 
     def forward(self, index: int, path: Path) -> Iterator[str]:
         """One path for a tile. A receiver's sums stay in registers while its edges go by."""
         channels, (rows, width) = self.channels(path), self.spec.outputs[path.target]
-        # The terms that join two rows are contracted with the harmonics once an edge; equal ones are shared.
+        # The terms that join two rows are contracted with the harmonics once an edge. Only one input row shares equal
+        # ones: a compiler would keep those of several rows in registers, and spill the sums instead.
         couplings: dict[tuple, int] = {}
         uses: dict[int, list[tuple[int, int, str]]] = {}
         for (a, b), group in groupby(sorted(path.terms, key=lambda t: t[::2]), key=lambda t: t[::2]):
             terms = sorted((term.harmonic, term.coefficient) for term in group)
             sign = 1 if terms[0][1] > 0 else -1
-            k = couplings.setdefault(tuple((h, sign * c) for h, c in terms), len(couplings))
+            k = couplings.setdefault((a, tuple((h, sign * c) for h, c in terms)), len(couplings))
             uses.setdefault(a, []).append((b, k, "+" if sign > 0 else "-"))
         fitting = (
             n for n in (4, 2) if channels % (n * self.lanes) == 0 and n * (rows + 2) + 2 <= self.vectors.registers
@@ -142,17 +147,18 @@ class _Generator:
         yield "long begin = t->start[i], last = t->start[i + 1];"
         yield "do { long end = MIN(last, begin + SEGMENT); int resume = begin > t->start[i];"
         yield "for (long e = begin; e < end; e += LANES) {"
-        for key, k in couplings.items():
+        for (_, key), k in couplings.items():
             value = _join(f"{self.number(c)} * AT(t->y + {h}L * t->stride + e)" for h, c in key)
             yield f"AT(coupling[{k}] + e - begin) = {value};"
         yield f"}}\nfor (long c = 0; c < {channels}; c += {len(group_of) * self.lanes}) {{"
         yield from (f"V {name} = {{0}};" for name in sums)
         yield f"if (resume) {{ {' '.join(f'{name} = {place};' for name, place in sums.items())} }}"
         yield f"for (long e = begin; e < end; e++) {{ {self.edge_header(path.source)}"
+        yield self.channel_header()
         for v in group_of:
             yield from self.radial(path, v)
         for a, row in uses.items():
-            yield "{ " + " ".join(f"V x{v} = w{v} * AT(x + {a * channels + v * self.lanes} + c);" for v in group_of)
+            yield "{ " + " ".join(f"V x{v} = w{v} * AT(x_c + {a * channels + v * self.lanes});" for v in group_of)
             for b, k, operator in row:
                 updates = " ".join(f"sum{b}_{v} {operator}= m * x{v};" for v in group_of)
                 yield f"{{ V m = SPLAT(coupling[{k}][e - begin]); {updates} }}"
@@ -211,10 +217,10 @@ class _Generator:
     def backward_path(self, index: int, path: Path, pairs: list[tuple[int, int]]) -> Iterator[str]:
         channels = self.channels(path)
         yield "{ " + " ".join(f"V y{h} = SPLAT(y[{h}]);" for h in sorted({h for _, h in pairs} - set(self.constants)))
-        yield f"for (long c = 0; c < {channels}; c += LANES) {{ V dw;"
+        yield f"for (long c = 0; c < {channels}; c += LANES) {{ V dw; {self.channel_header()}"
         yield from self.radial(path, 0, slope=True)
         for row, (a, group) in enumerate(groupby(enumerate(pairs), key=lambda item: item[1][0])):
-            yield f"{{ V xa = AT(x + {a * channels} + c), wx = w0 * xa, g, back;"
+            yield f"{{ V xa = AT(x_c + {a * channels}), wx = w0 * xa, g, back;"
             for place, (n, (_, h)) in enumerate(group):
                 yield f"g = AT(coupled{index} + c * {len(pairs)} + {n * self.lanes});"
                 assign = "back +=" if place else "back ="

@@ -21,7 +21,7 @@ from numpy._core._multiarray_umath import __cpu_features__ as CPU_FEATURES
 from atomjit.support.cache import cached_file, digest
 from atomjit.support.errors import ModelError
 
-_FLAGS = ("-std=gnu11", "-O2", "-ffp-contract=fast", "-fno-math-errno", "-w", "-shared", "-fPIC", "-pthread")
+_FLAGS = ("-std=gnu11", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-w", "-shared", "-fPIC", "-pthread")
 
 
 @dataclass(frozen=True)
