@@ -15,7 +15,8 @@ LATTICE_CONSTANTS = {"Si": 5.43, "C": 3.567}  # Å
 DISORDER = 0.3 / 5.43  # of the lattice constant
 
 
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+def parse_arguments(parser: argparse.ArgumentParser, do_job=None) -> argparse.Namespace:
+    """Add the shared options and parse. A process started by `run_apart` does its job here, and exits."""
     parser.add_argument("--models", nargs="+", default=["nequix-mp-1", "sevennet-0"], help="names or exported files")
     parser.add_argument(
         "--checkpoints",
@@ -23,6 +24,13 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         default=os.environ.get("ATOMJIT_MODELS", Path(__file__).resolve().parents[2] / "shared" / "models"),
         help="a folder with the Nequix checkpoints; they are downloaded if it lacks them",
     )
+    parser.add_argument("--job", type=json.loads, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.job:
+        print(json.dumps(do_job(arguments.job)))
+        sys.exit()
+    os.environ["ATOMJIT_MODELS"] = str(arguments.checkpoints)
+    return arguments
 
 
 def checkpoint_of(model: str) -> str | None:

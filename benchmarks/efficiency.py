@@ -1,8 +1,6 @@
 """Where a CPU step's time goes, its share of this machine's matrix-product peak, and how it scales with threads."""
 
 import argparse
-import json
-import os
 import re
 import statistics
 import sys
@@ -103,16 +101,9 @@ def measure(job: dict) -> dict:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    contenders.add_model_arguments(parser)
     parser.add_argument("--repeats", nargs="+", type=int, default=[1, 2, 5], help="n, for 8 n³ atoms")
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2], help="compared at the largest size")
-    parser.add_argument("--job", type=json.loads, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.job:
-        print(json.dumps(measure(arguments.job)))
-        return 0
-
-    os.environ["ATOMJIT_MODELS"] = str(arguments.checkpoints)
+    arguments = contenders.parse_arguments(parser, measure)
     for model in arguments.models:
         for repeat in arguments.repeats:
             first = None

@@ -1,7 +1,6 @@
 """Time and peak memory of an exact Hessian, and its difference from finite differences of the forces."""
 
 import argparse
-import os
 import time
 
 import contenders
@@ -12,11 +11,9 @@ import atomjit
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    contenders.add_model_arguments(parser)
     parser.add_argument("--repeat", type=int, default=1, help="n, for 8 n³ atoms")
     parser.add_argument("--dtype", default="float64")
-    arguments = parser.parse_args()
-    os.environ["ATOMJIT_MODELS"] = str(arguments.checkpoints)
+    arguments = contenders.parse_arguments(parser)
     for model in arguments.models:
         potential, atoms = atomjit.load(model, dtype=arguments.dtype), contenders.diamond("Si", arguments.repeat)
         atoms.rattle(0.05)

@@ -2,8 +2,6 @@
 
 import argparse
 import csv
-import json
-import os
 import sys
 from pathlib import Path
 
@@ -83,7 +81,6 @@ def plot(results: dict, arguments: argparse.Namespace) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    contenders.add_model_arguments(parser)
     parser.add_argument("--repeats", nargs="+", type=int, default=[1, 2, 3, 5], help="n, for 8 n³ atoms")
     parser.add_argument("--peer-atoms", type=int, default=1000, help="the largest size for the peers; 0 for none")
     parser.add_argument("--element", choices=contenders.LATTICE_CONSTANTS, default="Si")
@@ -94,13 +91,7 @@ def main() -> int:
     parser.add_argument("--threads", type=int, help="for atomjit (default: every core)")
     parser.add_argument("--timeout", type=float, default=400, help="seconds for one model at one size")
     parser.add_argument("--output", type=Path, default=contenders.RESULTS)
-    parser.add_argument("--job", type=json.loads, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.job:
-        print(json.dumps(measure(arguments.job)))
-        return 0
-
-    os.environ["ATOMJIT_MODELS"] = str(arguments.checkpoints)
+    arguments = contenders.parse_arguments(parser, measure)
     options = {name: getattr(arguments, name) for name in ("dtype", "kernel", "device")}
     results, failures = {}, 0
     for model in arguments.models:

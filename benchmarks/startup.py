@@ -1,8 +1,6 @@
 """Seconds from starting Python to the first forces, with warm caches, beside the authors' calculator."""
 
 import argparse
-import json
-import os
 import statistics
 import sys
 import time
@@ -20,15 +18,8 @@ def first_forces(job: dict) -> dict:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    contenders.add_model_arguments(parser)
     parser.add_argument("--runs", type=int, default=5)
-    parser.add_argument("--job", type=json.loads, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.job:
-        print(json.dumps(first_forces(arguments.job)))
-        return 0
-
-    os.environ["ATOMJIT_MODELS"] = str(arguments.checkpoints)
+    arguments = contenders.parse_arguments(parser, first_forces)
     for model in arguments.models:
         times, torch, checkpoint = {False: [], True: []}, False, contenders.checkpoint_of(model)
         for peer in [False, True] * (1 + arguments.runs):
