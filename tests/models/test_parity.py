@@ -75,7 +75,8 @@ def test_nequix_in_float64_matches_every_digit_of_the_reference(reference):
 def test_both_nequix_formats_give_the_same_module(shared):
     nqx, pt = (our_nequix.build(shared / "models" / f"nequix-mp-1.{suffix}") for suffix in ("nqx", "pt"))
     assert nqx.module.architecture == pt.module.architecture
-    torch.testing.assert_close(pt.module.state_dict(), nqx.module.state_dict(), rtol=1e-7, atol=0)
+    # The two files round the isolated-atom energies differently, by one float32 step.
+    torch.testing.assert_close(pt.module.state_dict(), nqx.module.state_dict(), rtol=2e-7, atol=0)
 
 
 def test_nequix_oam_matches_its_authors_calculator(shared, high_pressure):
