@@ -125,8 +125,9 @@ def test_standard_layers_and_torchscript_convert():
         weights = softmax(x[data.edge_index[0]].sum(1), data.edge_index[1])
         return self.scripted(x + scatter(weights[:, None] * x[data.edge_index[0]], data.edge_index[1], reduce="max"))
 
+    torch.manual_seed(0)
     layers = torch.nn.Sequential(
-        torch.nn.BatchNorm1d(4), torch.nn.PReLU(), torch.nn.GroupNorm(2, 4), torch.nn.GRUCell(4, 4)
+        torch.nn.BatchNorm1d(4), torch.nn.PReLU(), torch.nn.GroupNorm(1, 4), torch.nn.GRUCell(4, 4)
     )
     module = Pair(finish, layers=layers, scripted=torch.jit.script(torch.nn.Linear(4, 1))).eval()
     potential = convert(module)
