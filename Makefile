@@ -2,13 +2,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
 
-.PHONY: run test lint bench bench-gpu
+.PHONY: run test test-all lint bench bench-gpu
 
 run: .venv/installed
 	$(BIN)/python examples/relax_crystal.py
 
+# Idle OpenMP and BLAS threads would spin, and take time from the other test process.
+PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
 test: .venv/installed-dev .venv-mace/installed
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	$(PYTEST) -m "not slow"
+
+test-all: .venv/installed-dev .venv-mace/installed
+	$(PYTEST)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -42,7 +42,7 @@ def assert_parity(row, fused):
         ("message-passing", 0),
         ("nequix-torch", 4),
         ("sevennet-multi-modal", 5),
-        ("sevennet-fine-tuned", 5),
+        pytest.param("sevennet-fine-tuned", 5, marks=pytest.mark.slow),
     ],
 )
 def test_a_model_matches_its_own_calculator(shared, tmp_path, monkeypatch, family, fused):

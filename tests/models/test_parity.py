@@ -79,6 +79,7 @@ def test_both_nequix_formats_give_the_same_module(shared):
     torch.testing.assert_close(pt.module.state_dict(), nqx.module.state_dict(), rtol=2e-7, atol=0)
 
 
+@pytest.mark.slow
 def test_nequix_oam_matches_its_authors_calculator(shared, high_pressure):
     from nequix.calculator import NequixCalculator
 
@@ -88,6 +89,7 @@ def test_nequix_oam_matches_its_authors_calculator(shared, high_pressure):
     assert_matches_calculator(potential, calculator, high_pressure[::60])  # the peer compiles for each
 
 
+@pytest.mark.slow
 def test_a_nequix_of_another_shape_matches_its_authors_calculator(shared, reference, tmp_path):
     import jax
     from nequix.calculator import NequixCalculator
