@@ -1,8 +1,10 @@
 """PyTorch module in, proven potential out."""
 
 import math
+import os
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from numbers import Integral, Real
 from typing import Any
 
@@ -49,10 +51,23 @@ def capture(
     if isinstance(cutoff, bool) or not isinstance(cutoff, Real | Integral) or not 0.5 <= float(cutoff) < math.inf:
         raise ConversionError(f"cutoff must be the model's radius in Å, at least 0.5, not {cutoff!r}.")
     numbers = _atomic_numbers(elements)
-    with warnings.catch_warnings():  # torch and its kin add warning filters as their parts are imported
+    with _undoing_import_effects():
         from atomjit.interop.pipeline import build_program
 
         return build_program(module, forward, float(cutoff), numbers, name or type(module).__name__)
+
+
+@contextmanager
+def _undoing_import_effects() -> Iterator[None]:
+    """Parts of torch that capture imports add warning filters, and write their default cache into the environment."""
+    variable = "TORCHINDUCTOR_CACHE_DIR"
+    was_set = variable in os.environ
+    try:
+        with warnings.catch_warnings():
+            yield
+    finally:
+        if not was_set:
+            os.environ.pop(variable, None)
 
 
 def _atomic_numbers(elements: Iterable[Any]) -> tuple[int, ...]:
