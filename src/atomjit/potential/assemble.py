@@ -61,7 +61,7 @@ def assemble(program: Program, key: str | None, settings: Settings) -> tuple[Eng
         fallback = _checked(program, key, settings, fused=False)
         warnings.warn(f"{program.name} runs on XLA, many times slower than it could. {error}", stacklevel=4)
         return fallback
-    if settings.kernel == "fused" and not any(name.startswith("fused") for name in engine.network.kernel_names):
+    if settings.kernel == "fused" and not engine.network.fused:
         raise ModelError(
             f"{program.name} has no convolution that can be fused in {settings.dtype} on {settings.device}. "
             'Use kernel="auto".'

@@ -11,6 +11,7 @@ import numpy as np
 from atomjit.kernels import gpu, xla
 from atomjit.kernels.cpu import atomwise
 from atomjit.kernels.cpu import convolution as cpu
+from atomjit.kernels.cpu.edges import EdgeKernels
 from atomjit.kernels.spec import Array, Edges
 from atomjit.program.evaluate import JAX, evaluate
 from atomjit.program.graph import FLOAT, Counts, Node, ordered, unflatten
@@ -65,6 +66,8 @@ class Network:
         self.atomwise_groups = len(kernels) - len(self.kernel_names)
         self.fused_on_gpu = any(name.startswith("fused GPU") for name in self.kernel_names)
         self.unfused_products = sum(node.op == "product" for node in nodes)
+        self.fused = any(name.startswith("fused") for name in self.kernel_names)
+        self.edge_kernels = EdgeKernels(dtype) if self.fused and not self.fused_on_gpu else None
         layout = [(array.shape, array.dtype) for array in jax.tree.leaves(self.weights)]
         wiring = [(record[:4], _form(node)) for record, node in zip(plan.records, nodes, strict=True)]
         self.form = digest(repr((dtype, self.kernel_names, layout, wiring)))

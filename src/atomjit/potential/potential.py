@@ -128,7 +128,7 @@ class Potential:
     @functools.cached_property
     def _exact_network(self) -> Network:
         """Without radial tables, whose second derivatives are too rough."""
-        fused = any(name.startswith("fused") for name in self._engine.network.kernel_names)
+        fused = self._engine.network.fused
         return Network(planned(self._program, self._key, tables=False), self.dtype, self._settings.device, fused)
 
     def hessian(self, atoms: Atoms) -> np.ndarray:

@@ -80,7 +80,7 @@ def describe(engine: Engine, comparisons: tuple[Comparison, ...]) -> Report:
         notes.append(f"{network.atomwise_groups} group(s) of per-atom layers: fused CPU kernel")
     if network.unfused_products:
         notes.append(f"{network.unfused_products} tensor product(s) not fused: they are not a plain sum over edges")
-    if not any(name.startswith("fused") for name in network.kernel_names):
+    if not network.fused:
         notes.append("Nothing was fused. The model runs as plain XLA, which can be slower than PyTorch")
     if not program.paddable:
         notes.append(

@@ -9,7 +9,7 @@ from atomjit.kernels import gpu
 from atomjit.kernels.spec import Array
 from atomjit.potential.network import Network
 from atomjit.program.graph import ATOMS
-from atomjit.structures.padding import Topology, edge_vectors, is_padded, network_inputs
+from atomjit.structures.padding import Topology, edge_vectors, is_padded, named_inputs, network_inputs, padding_vector
 
 
 class StepResult(NamedTuple):
@@ -38,13 +38,24 @@ def _sum_in_order(topology: Topology, gradient: Array, moments: Array) -> tuple[
 
 
 def make_step(network: Network, cutoff: float) -> jax.stages.Wrapped:
+    def differentiate(weights: list, topology: Topology, inputs: dict[str, Array]) -> tuple[Array, Array]:
+        energies, pull = jax.vjp(lambda v: network(weights, {**inputs, "edge_vec": v}, topology), inputs["edge_vec"])
+        return energies, *pull(counted(network, topology, energies).astype(energies.dtype))
+
     def step(weights: list, topology: Topology, positions: Array, cells: Array) -> StepResult:
+        if (kernels := network.edge_kernels) and is_padded(topology):
+            lists = topology.rows, topology.batch, topology.senders, topology.shifts
+            edges = kernels.measure(lists, positions, cells, cutoff, padding_vector(cutoff))
+            inputs = named_inputs(jnp, topology, edges.senders, edges.vectors)
+            energies, gradient = differentiate(weights, topology, inputs)
+            forces, virials = kernels.pull(topology.rows, topology.batch, edges, gradient, len(cells))
+            return StepResult(forces, virials, jnp.append(energies, edges.shortest))
+
         # Vectors are formed in float64 and only then cast, so a structure far from the origin loses nothing.
         vectors = edge_vectors(topology, positions, cells).astype(network.dtype)
         inputs, real = network_inputs(jnp, topology, vectors, cutoff)
         vectors = inputs["edge_vec"]
-        energies, pull = jax.vjp(lambda v: network(weights, {**inputs, "edge_vec": v}, topology), vectors)
-        (gradient,) = pull(counted(network, topology, energies).astype(energies.dtype))
+        energies, gradient = differentiate(weights, topology, inputs)
         gradient = jnp.where(real[:, None], gradient, 0).astype(positions.dtype)
 
         # One gradient gives both: it pulls on each edge's two atoms, and its moment is the virial.

@@ -8,6 +8,7 @@ import numpy as np
 from atomjit.structures.graph import Graph
 
 BATCH_ATOMS = 512
+OBLIQUE = np.array([2, 3, 6]) / 7  # a unit vector along no axis, where angles would be singular
 _FEWEST_ATOMS = 8
 _JUST_INSIDE = 0.999  # padding's length over the cutoff: some envelopes blow up beyond it, and all fail at zero
 
@@ -95,16 +96,25 @@ def edge_vectors(topology: Topology, positions: Any, cells: Any) -> Any:
     return positions[topology.senders] - positions[topology.receivers] + offsets
 
 
+def padding_vector(cutoff: float) -> np.ndarray:
+    return _JUST_INSIDE * cutoff * OBLIQUE
+
+
+def named_inputs(xp: Any, topology: Topology, senders: Any, vectors: Any) -> dict[str, Any]:
+    """A program's inputs. An edge that `senders` gives to the dummy atom is received by it too."""
+    receivers, dummy = topology.receivers, len(topology.z) - 1
+    if is_padded(topology):
+        receivers = xp.where(senders == dummy, dummy, receivers)
+    edges = {"edge_vec": vectors, "edge_index": xp.stack([senders, receivers])}
+    return {"z": topology.z, "batch": topology.batch, "ptr": topology.ptr, **edges}
+
+
 def network_inputs(xp: Any, topology: Topology, vectors: Any, cutoff: float) -> tuple[dict[str, Any], Any]:
     """A program's inputs, and which edges are real. Edges in the skin become padding, which real atoms never see."""
-    senders, receivers = topology.senders, topology.receivers
-    real = xp.ones(len(senders), bool)
-    if is_padded(topology):
-        dummy = len(topology.z) - 1
-        # Written so that a NaN counts as inside, and spoils the result instead of vanishing.
-        real = ~((vectors**2).sum(axis=1) >= cutoff**2) & (receivers != dummy)
-        senders, receivers = xp.where(real, senders, dummy), xp.where(real, receivers, dummy)
-        direction = np.array([2, 3, 6]) / 7  # along no axis, where angles would be singular
-        vectors = xp.where(real[:, None], vectors, (_JUST_INSIDE * cutoff * direction).astype(vectors.dtype))
-    inputs = {"z": topology.z, "batch": topology.batch, "ptr": topology.ptr, "edge_vec": vectors}
-    return {**inputs, "edge_index": xp.stack([senders, receivers])}, real
+    if not is_padded(topology):
+        return named_inputs(xp, topology, topology.senders, vectors), xp.ones(len(vectors), bool)
+    dummy = len(topology.z) - 1
+    # Written so that a NaN counts as inside, and spoils the result instead of vanishing.
+    real = ~((vectors**2).sum(axis=1) >= cutoff**2) & (topology.receivers != dummy)
+    vectors = xp.where(real[:, None], vectors, padding_vector(cutoff).astype(vectors.dtype))
+    return named_inputs(xp, topology, xp.where(real, topology.senders, dummy), vectors), real

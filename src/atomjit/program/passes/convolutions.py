@@ -12,9 +12,9 @@ from atomjit.program import build
 from atomjit.program.evaluate import NUMPY, evaluate
 from atomjit.program.graph import ATOMS, EDGES, FLOAT, Counts, Node, ordered, rewrite
 from atomjit.program.passes.simplify import is_zero
+from atomjit.structures.padding import OBLIQUE
 
 _REARRANGING = {"input", "constant", "slice", "reshape", "transpose", "concat", "cast", "take"}
-_DIRECTION = np.array([2, 3, 6]) / 7
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +96,7 @@ def _tabulated(found: Recognised, y: Node, w: Node, cutoff: float, degree: int, 
         return None
     weights = _of_vectors(w, sign)
     polynomials = fit_polynomials(_of_vectors(y, sign), cutoff)
-    table = polynomials and tabulate(lambda r: weights(r[:, None] * _DIRECTION), cutoff, degree)
+    table = polynomials and tabulate(lambda r: weights(r[:, None] * OBLIQUE), cutoff, degree)
     if not (polynomials and table):
         return None
     # The table was filled along one direction. Check it on others, at distances that it was not fitted to.

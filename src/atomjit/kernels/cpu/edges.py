@@ -1,0 +1,45 @@
+"""The two ends of a step on a padded batch. XLA does each as a dozen passes over every edge slot, on one thread."""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from atomjit.kernels.cpu.toolchain import call, header, preamble, register, vectors_for
+from atomjit.kernels.spec import Array
+
+
+class Measured(NamedTuple):
+    """Within each receiver's row the edges inside the cutoff come first. The rest have the dummy atom as sender."""
+
+    senders: Array  # [edges] int32
+    vectors: Array  # [edges, 3] Å
+    shortest: Array  # Å², at most the cutoff's square
+
+
+class EdgeKernels:
+    """`rows` is as in `Edges`; `owners` gives each atom's structure. Positions, cells and results are float64."""
+
+    def __init__(self, dtype: str) -> None:
+        self._dtype = dtype
+        self._name = register("edges", preamble(vectors_for(dtype)) + header("edges"))
+
+    def measure(
+        self,
+        lists: tuple[Array, Array, Array, Array],
+        positions: Array,
+        cells: Array,
+        cutoff: float,
+        filler: np.ndarray,
+    ) -> Measured:
+        """`lists` is rows, owners, senders and shifts. `filler` is the vector that edges outside the cutoff get."""
+        edges = len(lists[2])
+        shapes = ((edges,), "int32"), ((edges, 3), self._dtype), ((), self._dtype)
+        results = [jax.ShapeDtypeStruct(*shape) for shape in shapes]
+        constants = filler.astype(self._dtype), np.array(cutoff**2, self._dtype)
+        return Measured(*call(self._name, "forward", results, lists, positions, cells, constants))
+
+    def pull(self, rows: Array, owners: Array, measured: Measured, gradient: Array, structures: int) -> list[Array]:
+        """Forces [atoms, 3] and virials [structures, 3, 3], from the energy's gradient by the edge vectors."""
+        results = [jax.ShapeDtypeStruct(shape, "float64") for shape in ((len(owners), 3), (structures, 3, 3))]
+        return call(self._name, "backward", results, rows, owners, measured.senders, measured.vectors, gradient)
