@@ -39,7 +39,8 @@ class ModelCalculator(BaseCalculator):
         """ASE's own comparison costs a tenth of a small step, and also looks at arrays that no model here reads."""
         if self.atoms is None:
             return list(_COMPARED)
-        return [name for name in _COMPARED if _bytes_of(self.atoms, name) != _bytes_of(atoms, name)]
+        old, new = _state(self.atoms), _state(atoms)
+        return [] if old == new else [name for name, a, b in zip(_COMPARED, old, new, strict=True) if a != b]
 
     def get_property(self, name: str, atoms: Atoms | None = None, allow_calculation: bool = True) -> Any:
         if atoms is not None and not self._warned_of_charge:
@@ -67,5 +68,5 @@ class ModelCalculator(BaseCalculator):
         self.results = {name: value for name, value in values.items() if value is not None}
 
 
-def _bytes_of(atoms: Atoms, name: str) -> bytes:
-    return getattr(atoms, name)[:].tobytes()
+def _state(atoms: Atoms) -> tuple[bytes, ...]:
+    return atoms.positions.tobytes(), atoms.numbers.tobytes(), atoms.cell.array.tobytes(), atoms.pbc.tobytes()

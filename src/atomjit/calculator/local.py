@@ -3,7 +3,6 @@
 import os
 from typing import Any
 
-import numpy as np
 from ase import Atoms
 
 from atomjit.calculator.base import ModelCalculator
@@ -60,5 +59,5 @@ class JaxCalculator(ModelCalculator):
 
 def _still_valid(batch: Batch, atoms: Atoms) -> bool:
     (graph,) = batch.graphs
-    same = np.array_equal(graph.numbers, atoms.numbers) and np.array_equal(graph.pbc, atoms.pbc)
+    same = graph.numbers.tobytes() == atoms.numbers.tobytes() and graph.pbc.tobytes() == atoms.pbc.tobytes()
     return same and graph.covers(atoms.positions, atoms.cell.array)

@@ -1,9 +1,11 @@
 """Structures in, results out: validation, batching and the compiled step. Every interface goes through here."""
 
 import functools
+import math
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import jax
@@ -27,7 +29,7 @@ from atomjit.support.errors import StructureError, TooLargeError
 _HOST_BYTES_AN_EDGE = 100  # during the neighbour search
 _MOST_EDGES = 2**31 - 1  # indices are int32
 _MOST_EXECUTABLES = 64
-_VOIGT, _VOIGT_MIRRORED = [0, 4, 8, 5, 2, 1], [0, 4, 8, 7, 6, 3]
+_TO_VOIGT = (np.eye(9)[:, [0, 4, 8, 5, 2, 1]] + np.eye(9)[:, [0, 4, 8, 7, 6, 3]]) / 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,7 +158,8 @@ class Engine:
             energy = np.add.reduceat(energies, starts)
         else:
             energy = values[:structures].astype(float)
-        sound = values[-1] >= OVERLAP**2 and np.isfinite(energy.sum() + forces.sum() + virial.sum())
+        # A virial is finite if its forces are.
+        sound = values.item(-1) >= OVERLAP**2 and math.isfinite(sum(energy.tolist(), forces.sum()))
         errors = {} if sound else self._diagnose(batch, positions, cells, energy, forces)
         return Outputs(energy, energies if self.program.per_atom else None, forces, virial, errors)
 
@@ -179,10 +182,9 @@ class Engine:
 
     def results(self, batch: Batch, positions: np.ndarray, cells: np.ndarray) -> list[Result | StructureError]:
         outputs = self.run(batch, positions, cells)
-        virials = outputs.virial.reshape(-1, 9)
-        virials = (virials[:, _VOIGT] + virials[:, _VOIGT_MIRRORED]) / 2
+        virials = outputs.virial.reshape(-1, 9) @ _TO_VOIGT
         results: list[Result | StructureError] = []
-        for k, (first, last) in enumerate(zip(batch.starts[:-1].tolist(), batch.starts[1:].tolist(), strict=True)):
+        for k, (first, last) in enumerate(pairwise(batch.starts.tolist())):
             energies = None if outputs.energies is None else outputs.energies[first:last].copy()
             stress = virials[k] / volume if (volume := volume_of(cells[k])) else None
             result = Result(float(outputs.energy[k]), energies, outputs.forces[first:last].copy(), stress)

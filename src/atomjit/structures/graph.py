@@ -10,6 +10,8 @@ from atomjit.structures.lattice import Lattice, periodic_box
 from atomjit.structures.search import NeighborList
 from atomjit.structures.validation import OVERLAP, overlap_error
 
+_ONES = np.ones(3)
+
 
 @dataclass(frozen=True, eq=False)
 class Graph:
@@ -28,14 +30,13 @@ class Graph:
     def covers(self, positions: np.ndarray, cell: np.ndarray) -> bool:
         """Whether the list still holds every pair within the cutoff. NaN gives False."""
         carried, least_stretch = self.positions, 1.0
-        if not (cell == self.cell).all():
+        if cell.tobytes() != self.cell.tobytes():
             if not np.isfinite(cell).all():
                 return False
             box = periodic_box(self.cell, self.pbc)
             deformation = np.linalg.solve(box, np.where(self.pbc[:, None], cell, box))
             carried, least_stretch = self.positions @ deformation, np.linalg.svd(deformation, compute_uv=False)[-1]
-        moves = positions - carried
-        farthest = math.sqrt(np.einsum("ij,ij->i", moves, moves).max())
+        farthest = math.sqrt((np.square(positions - carried) @ _ONES).max())
         return bool(2 * farthest <= least_stretch * (self.cutoff + self.skin) - self.cutoff)
 
     def vectors(self, positions: np.ndarray, cell: np.ndarray) -> np.ndarray:

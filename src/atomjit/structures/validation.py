@@ -14,9 +14,13 @@ from atomjit.support.errors import StructureError
 OVERLAP = 0.1  # Å; closer atoms are refused
 FARTHEST = 1e7  # Å; float64 resolves 2e-9 Å there
 
-_CHARGE_KEYS = ("charge", "total_charge", "net_charge", "tot_charge")
-_SPIN_KEYS = ("spin", "total_spin", "tot_magnetization")
-_MULTIPLICITY_KEYS = ("multiplicity", "spin_multiplicity", "mult")
+# Keys of atoms.info, and their values that need no warning.
+_NEUTRAL: dict[str, tuple[int, ...]] = {
+    **dict.fromkeys(("charge", "total_charge", "net_charge", "tot_charge"), (0,)),
+    # Some codes mean the multiplicity by "spin", so 1 may well be a singlet; but it may not.
+    **dict.fromkeys(("spin", "total_spin", "tot_magnetization"), (0,)),
+    **dict.fromkeys(("multiplicity", "spin_multiplicity", "mult"), (0, 1)),
+}
 
 
 def symbol(number: int) -> str:
@@ -67,10 +71,7 @@ def overlap_error(numbers: np.ndarray, first: int, second: int, distance: float)
 
 def warn_if_charged(atoms: Atoms, model_name: str) -> bool:
     """Warn if the structure states a charge or a spin, which no model here reads. Return whether it did."""
-    stated = [key for key in _CHARGE_KEYS if _differs(atoms.info.get(key), (0,))]
-    # Some codes mean the multiplicity by "spin", so 1 may well be a singlet; but it may not.
-    stated += [key for key in _SPIN_KEYS if _differs(atoms.info.get(key), (0,))]
-    stated += [key for key in _MULTIPLICITY_KEYS if _differs(atoms.info.get(key), (0, 1))]
+    stated = [key for key, value in atoms.info.items() if key in _NEUTRAL and _differs(value, _NEUTRAL[key])]
     if "initial_charges" in atoms.arrays and abs(atoms.arrays["initial_charges"].sum()) > 0.01:
         stated.append("initial_charges")
     if "initial_magmoms" in atoms.arrays and atoms.arrays["initial_magmoms"].any():

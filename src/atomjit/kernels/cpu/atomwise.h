@@ -11,11 +11,6 @@ INLINE real total(V v) {
   return sum;
 }
 
-INLINE V root(V v) {
-  for (int k = 0; k < LANES; k++) v[k] = sqrtf(v[k]);
-  return v;
-}
-
 INLINE V choose(Mask which, V yes, V no) { return (V)((which & (Mask)yes) | (~which & (Mask)no)); }
 
 // 1 / (1 + exp(-x)), to about two units in the last place. A NaN passes through.

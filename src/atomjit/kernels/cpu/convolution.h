@@ -5,11 +5,14 @@ enum {
   SUMS = (HARMONICS + LANES) / LANES * LANES,  // gradients of one edge: each harmonic's, then the distance's
 };
 
+// Where edge n's first harmonic is in the backward pass's y; the others follow at steps of LANES.
+#define BY_EDGE(n) ((unsigned long)(n) / LANES * (LANES * HARMONICS) + (unsigned long)(n) % LANES)
+
 // The buffers of one call. A tabulated kernel has the vectors and the table, any other has y and w.
 typedef struct {
   long atoms, padded_atoms, edges;
-  const int *senders, *rows, *lookup;
-  const real *mixing, *vectors, *table, *centre, *stretch, *scale, *y, *w, *x[INPUTS], *g[OUTPUTS];
+  const int *senders, *rows;
+  const real *mixing, *vectors, *table, *centre, *stretch, *scale, *lookup, *y, *w, *x[INPUTS], *g[OUTPUTS];
   real *out[OUTPUTS], *dx[INPUTS], *dvectors, *dy, *dw;
 } Call;
 

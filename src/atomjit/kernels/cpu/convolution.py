@@ -34,8 +34,8 @@ def _widen(spec: Spec, dtype: str) -> tuple[Spec, np.ndarray]:
     return replace(spec, inputs=inputs, outputs=outputs, paths=paths, columns=sum(widths)), np.concatenate(columns)
 
 
-def pack(spec: Spec, table: Table | None, mixing: Sequence[np.ndarray], dtype: str) -> tuple[np.ndarray, ...]:
-    """The weights in the order in which the kernel reads them."""
+def pack(spec: Spec, table: Table | None, mixing: Sequence[np.ndarray], dtype: str) -> np.ndarray:
+    """The weights in the order in which the kernel reads them. One array, since each costs time at every step."""
     (wide, columns), vectors = _widen(spec, dtype), vectors_for(dtype)
     matrices = []
     for path, matrix in zip(wide.paths, mixing, strict=True):
@@ -43,11 +43,10 @@ def pack(spec: Spec, table: Table | None, mixing: Sequence[np.ndarray], dtype: s
         padded[: matrix.shape[0], : matrix.shape[1]] = matrix
         matrices.append(panels(padded, vectors))
     if table is None:
-        return (np.concatenate(matrices),)
+        return np.concatenate(matrices)
     coefficients = table.coefficients.astype(dtype).take(columns, axis=2)
     by_vector = coefficients.reshape(*coefficients.shape[:2], -1, vectors.lanes).swapaxes(1, 2).ravel()
-    intervals = (np.array(values, dtype, ndmin=1) for values in (table.centre, table.stretch, table.scale))
-    return np.concatenate(matrices), by_vector, table.lookup, *intervals
+    return np.concatenate([*matrices, by_vector, table.centre, table.stretch, [table.scale], table.lookup], dtype=dtype)
 
 
 def bind(spec: Spec, dtype: str) -> Callable:
@@ -55,14 +54,14 @@ def bind(spec: Spec, dtype: str) -> Callable:
     wide, columns = _widen(spec, dtype)
     core = _differentiable(wide, register("convolution", generate(wide, vectors_for(dtype))))
 
-    def convolve(packed: Sequence[Array], xs: Sequence[Array], per_edge: Any, edges: Edges) -> list[Array]:
+    def convolve(packed: Array, xs: Sequence[Array], per_edge: Any, edges: Edges) -> list[Array]:
         if spec.polynomials:
             per_edge = (per_edge,)
         elif wide.inputs != spec.inputs:
             per_edge = (per_edge[0], per_edge[1][:, columns])
         spare = (block.channels - x.shape[2] for x, block in zip(xs, wide.inputs, strict=True))
         padded = [jnp.pad(x, ((0, 0), (0, 0), (0, n))) if n else x for x, n in zip(xs, spare, strict=True)]
-        outputs = core((edges.senders, edges.rows, *packed), (*([array] for array in per_edge), padded))
+        outputs = core((edges.senders, edges.rows, packed), (*([array] for array in per_edge), padded))
         return [out[..., : block.channels] for out, block in zip(outputs, spec.outputs, strict=True)]
 
     return convolve

@@ -1,10 +1,10 @@
 // What follows a convolution's generated functions: cutting a call into tiles, and running them.
 
 enum {
-  TILE_COST = 1200,  // in edges: enough to pay for reading the weights, and few enough to stay in L2
+  TILE_COST = 6000,  // in edges: enough to pay for reading the weights and the table, and for adding up a share
   LEAST_COST = 96,
   ATOM_COST = 8,
-  WAVE = 6,  // tiles a thread between two reductions of dx
+  WAVE = 4,  // tiles a thread between two reductions of dx
 };
 
 // A tile's share of dx: one row for each sender it touches. No two threads write the same memory, the extra work is
@@ -44,39 +44,55 @@ static size_t lay_out_tile(Tile* t, char* base, long atoms, int** places) {
   return used;
 }
 
+// The forward pass reads y as vectors over edges from any start; the backward pass wants an edge's close together.
+INLINE real* harmonic_at(const Tile* t, int backward, long n, long h) {
+  return t->y + (backward ? BY_EDGE(n) + h * LANES : h * t->stride + n);
+}
+
 #if TABULATED
-INLINE int locate(const Call* s, long edge, real* unit, real* distance) {
-  const real* v = s->vectors + 3 * edge;
-  real r = *distance = sqrtf(v[0] * v[0] + v[1] * v[1] + v[2] * v[2]), cell = r * *s->scale;
-  for (int k = 0; k < 3; k++) unit[k] = v[k] * (1 / r);
+// The lengths and directions of the tile's edges from n on. Lanes past the end repeat the last edge.
+INLINE V directions(const Call* s, const Tile* t, int n, V* unit) {
+  for (int lane = 0; lane < LANES; lane++)
+    for (int k = 0; k < 3; k++) unit[k][lane] = s->vectors[3L * t->edge[MIN(n + lane, t->edges - 1)] + k];
+  V r = root(unit[0] * unit[0] + unit[1] * unit[1] + unit[2] * unit[2]), inverse = 1 / r;
+  for (int k = 0; k < 3; k++) unit[k] *= inverse;
+  return r;
+}
+
+INLINE int interval_of(const Call* s, real r) {
+  real cell = r * *s->scale;
   return s->lookup[cell < LOOKUP_CELLS ? (int)cell : LOOKUP_CELLS];  // a NaN takes the last
 }
 #endif
 
-// The forward pass reads y by harmonic, as vectors over edges; the backward pass reads it by edge.
-INLINE void collect_edges(const Call* s, Tile* t, long edge_stride, long harmonic_stride) {
-  int n = 0;
+INLINE void collect_edges(const Call* s, Tile* t, int backward) {
+  int count = 0;
   for (int a = 0; a < t->atoms; a++) {
-    t->start[a] = n;
-    for (long e = s->rows[t->first + a]; e < s->rows[t->first + a + 1]; e++) {
-      if (s->senders[e] >= s->atoms) continue;
-      t->edge[n] = e;
-      t->sender[n] = s->senders[e];
-      real* y = t->y + n * edge_stride;
-#if TABULATED
-      real unit[3], r;
-      long k = locate(s, e, unit, &r);
-      t->t[n] = (r - s->centre[k]) * s->stretch[k];
-      t->radial[n] = s->table + k * TABLE_ROW;
-      harmonics(unit[0], unit[1], unit[2], y, harmonic_stride);
-#else
-      t->radial[n] = s->w + e * COLUMNS;
-      for (int h = 0; h < HARMONICS; h++) y[h * harmonic_stride] = s->y[e * HARMONICS + h];
-#endif
-      n++;
+    t->start[a] = count;
+    for (long e = s->rows[t->first + a], end = s->rows[t->first + a + 1]; e < end; e++) {
+      t->edge[count] = e;
+      count += (t->sender[count] = s->senders[e]) < s->atoms;
     }
   }
-  t->start[t->atoms] = t->edges = n;
+  t->start[t->atoms] = t->edges = count;
+#if TABULATED
+  for (int n = 0; n < count; n += LANES) {
+    V unit[3], y[HARMONICS], r = directions(s, t, n, unit);
+    harmonics(unit[0], unit[1], unit[2], y);
+    for (int h = 0; h < HARMONICS; h++) AT(harmonic_at(t, backward, n, h)) = y[h];
+    for (int lane = 0; lane < LANES; lane++) {
+      long k = interval_of(s, r[lane]);
+      t->t[n + lane] = (r[lane] - s->centre[k]) * s->stretch[k];
+      t->radial[n + lane] = s->table + k * TABLE_ROW;
+    }
+  }
+#else
+  for (int n = 0; n < count; n++) {
+    t->radial[n] = s->w + (long)t->edge[n] * COLUMNS;
+    for (int h = 0; h < HARMONICS; h++) *harmonic_at(t, backward, n, h) = s->y[(long)t->edge[n] * HARMONICS + h];
+  }
+#endif
+  for (int h = 0; h < HARMONICS && !backward; h++) AT(harmonic_at(t, 0, count, h)) = (V){0};
 }
 
 static void clear_outputs(const Call* s, long first, long last) {
@@ -94,19 +110,23 @@ static void clear_edge_gradients(const Call* s, long first, long last) {
 }
 
 static void store_edge_gradients(const Call* s, const Tile* t) {
-  for (int n = 0; n < t->edges; n++) {
-    const real* sums = t->sums + (long)n * SUMS;
-    long e = t->edge[n];
 #if TABULATED
-    real u[3], g[3], r;
-    int k = locate(s, e, u, &r);
+  for (int n = 0; n < t->edges; n += LANES) {
+    V u[3], g[3], sums[HARMONICS + 1], r = directions(s, t, n, u);
+    for (int lane = 0; lane < LANES; lane++) {
+      for (int h = 0; h <= HARMONICS; h++) sums[h][lane] = t->sums[(long)MIN(n + lane, t->edges - 1) * SUMS + h];
+      sums[HARMONICS][lane] *= s->stretch[interval_of(s, r[lane])];
+    }
     harmonics_gradient(u[0], u[1], u[2], sums, g);
-    real radial = sums[HARMONICS] * s->stretch[k], along = g[0] * u[0] + g[1] * u[1] + g[2] * u[2];
-    for (int c = 0; c < 3; c++) s->dvectors[3 * e + c] = (g[c] - along * u[c]) * (1 / r) + radial * u[c];
-#else
-    memcpy(s->dy + e * HARMONICS, sums, HARMONICS * sizeof(real));
-#endif
+    V along = g[0] * u[0] + g[1] * u[1] + g[2] * u[2];
+    for (int c = 0; c < 3; c++) g[c] = (g[c] - along * u[c]) / r + sums[HARMONICS] * u[c];
+    for (int lane = 0; lane < MIN(LANES, t->edges - n); lane++)
+      for (int c = 0; c < 3; c++) s->dvectors[3L * t->edge[n + lane] + c] = g[c][lane];
   }
+#else
+  for (long n = 0; n < t->edges; n++)
+    memcpy(s->dy + (long)t->edge[n] * HARMONICS, t->sums + n * SUMS, HARMONICS * sizeof(real));
+#endif
 }
 
 static void assign_slots(Tile* t, Share* share, int* places) {
@@ -130,13 +150,12 @@ static void run_tile(Job* job, long index) {
   if (!base) { job->team.failed = 1; return; }
   lay_out_tile(t, base, s->atoms, &places);
   if (!job->backward) {
-    collect_edges(s, t, 1, t->stride);
-    for (long h = 0; h < HARMONICS; h++) AT(t->y + h * t->stride + t->edges) = (V){0};
+    collect_edges(s, t, 0);
     clear_outputs(s, first, last);
     forward_tile(s, t);
     return;
   }
-  collect_edges(s, t, HARMONICS, 1);
+  collect_edges(s, t, 1);
   clear_edge_gradients(s, s->rows[first], s->rows[last]);
   memset(t->sums, 0, (size_t)t->edges * SUMS * sizeof(real));
   if (job->shares) assign_slots(t, share, places);
@@ -215,9 +234,12 @@ static void read_frame(Call* s, const XLA_FFI_CallFrame* frame, int backward) {
   XLA_FFI_Buffer **in = (XLA_FFI_Buffer**)frame->args.args, **out = (XLA_FFI_Buffer**)frame->rets.rets;
   s->edges = (*in)->dims[0], s->senders = NEXT(in);
   s->atoms = (*in)->dims[0] - 1, s->rows = NEXT(in);
+  long packed = (*in)->dims[0];
   s->mixing = NEXT(in);
 #if TABULATED
-  s->table = NEXT(in), s->lookup = NEXT(in), s->centre = NEXT(in), s->stretch = NEXT(in), s->scale = NEXT(in);
+  long intervals = (packed - MIXING_SIZE - 1 - (LOOKUP_CELLS + 1)) / (TABLE_ROW + 2);
+  s->table = s->mixing + MIXING_SIZE, s->centre = s->table + intervals * TABLE_ROW;
+  s->stretch = s->centre + intervals, s->scale = s->stretch + intervals, s->lookup = s->scale + 1;
   s->vectors = NEXT(in);
   if (backward) s->dvectors = NEXT(out);
 #else

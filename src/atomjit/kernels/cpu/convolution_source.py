@@ -48,6 +48,7 @@ class _Generator:
             "TABULATED": int(self.tabulated),
             "TABLE_ROW": spec.columns * (CPU_DEGREE + 1),
             "LOOKUP_CELLS": LOOKUP_CELLS,
+            "MIXING_SIZE": self.mixing_at[-1],
             "INPUT_GRADIENT": int(spec.input_gradient),
             "MESSAGE_WIDTH": max(sum(self.message_width(path) for _, path in self.paths_from(k)) for k in sources),
         }
@@ -89,12 +90,12 @@ class _Generator:
 
     def harmonics(self) -> Iterator[str]:
         polynomials = list(enumerate(self.spec.polynomials))
-        yield "INLINE void harmonics(real x, real y, real z, real* out, long stride) {"
-        yield from (f"out[{h} * stride] = {self.polynomial(terms)};" for h, terms in polynomials)
-        yield "}\nINLINE void harmonics_gradient(real x, real y, real z, const real* dy, real* out) {"
+        yield "INLINE void harmonics(V x, V y, V z, V* out) {"
+        yield from (f"out[{h}] = SPLAT({self.polynomial(terms)});" for h, terms in polynomials)
+        yield "}\nINLINE void harmonics_gradient(V x, V y, V z, const V* dy, V* out) {"
         for axis in range(3):
             slopes = ((h, derivative(terms, axis)) for h, terms in polynomials)
-            yield f"out[{axis}] = {_join(f'dy[{h}] * ({self.polynomial(terms)})' for h, terms in slopes if terms)};"
+            yield f"out[{axis}] = SPLAT({_join(f'dy[{h}] * ({self.polynomial(p)})' for h, p in slopes if p)});"
         yield "}"
 
     def radial(self, path: Path, vector: int, slope: bool = False) -> Iterator[str]:
@@ -157,12 +158,7 @@ class _Generator:
         yield self.channel_header()
         for v in group_of:
             yield from self.radial(path, v)
-        for a, row in uses.items():
-            yield "{ " + " ".join(f"V x{v} = w{v} * AT(x_c + {a * channels + v * self.lanes});" for v in group_of)
-            for b, k, operator in row:
-                updates = " ".join(f"sum{b}_{v} {operator}= m * x{v};" for v in group_of)
-                yield f"{{ V m = SPLAT(coupling[{k}][e - begin]); {updates} }}"
-            yield "}"
+        yield from self.forward_terms(path, uses, group_of)
         yield "}"
         yield from (f"{place} = {name};" for name, place in sums.items())
         yield "}\nbegin = end; } while (begin < last); }"
@@ -170,6 +166,31 @@ class _Generator:
         mixing = f"s->mixing + {self.mixing_at[index]}"
         sizes = f"t->atoms * {rows}, {channels}, {width}"
         yield f"multiply({sizes}, t->messages, {channels}, {mixing}, {out}, {width}, 1); }}"
+
+    def is_copy(self, path: Path) -> bool:
+        """Whether the path's couplings are all 1, as they are with the harmonic of degree 0."""
+        return all(term.coefficient * self.constants.get(term.harmonic, 0) == 1 for term in path.terms)
+
+    def forward_terms(self, path: Path, uses: dict[int, list[tuple[int, int, str]]], group_of: range) -> Iterator[str]:
+        """One edge's terms. The radial weight goes on whichever side of the couplings takes fewer products."""
+
+        def x(a: int, v: int) -> str:
+            return f"AT(x_c + {a * self.channels(path) + v * self.lanes})"
+
+        if self.is_copy(path):
+            yield from (f"sum{t.row_out}_{v} += w{v} * {x(t.row_in, v)};" for t in path.terms for v in group_of)
+        elif self.spec.outputs[path.target].rows == 1:
+            yield from (
+                f"V m{a} = {operator}SPLAT(coupling[{k}][e - begin]);" for a, ((_, k, operator),) in uses.items()
+            )
+            yield from (f"sum0_{v} += w{v} * ({_join(f'm{a} * {x(a, v)}' for a in uses)});" for v in group_of)
+        else:
+            for a, row in uses.items():
+                yield "{ " + " ".join(f"V x{v} = w{v} * {x(a, v)};" for v in group_of)
+                for b, k, operator in row:
+                    updates = " ".join(f"sum{b}_{v} {operator}= m * x{v};" for v in group_of)
+                    yield f"{{ V m = SPLAT(coupling[{k}][e - begin]); {updates} }}"
+                yield "}"
 
     def backward(self, source: int) -> Iterator[str]:
         """Every path from one input block. The Clebsch-Gordan terms meet the output's gradient once a receiver."""
@@ -200,7 +221,7 @@ class _Generator:
                 )
                 yield f"AT(coupled{k} + c * {len(pairs[k])} + {n * self.lanes}) = {value};"
         yield f"}}\nfor (long e = t->start[i], end = t->start[i + 1]; e < end; e++) {{ {self.edge_header(source)}"
-        yield "const real* y = t->y + e * HARMONICS; V dr = {0};"
+        yield "const real* y = t->y + BY_EDGE(e); V dr = {0};"
         if spec.input_gradient:
             yield f"real* dx = share + (long)t->slot[e] * {rows_in * channels};"
         varying = sorted({h for k, _ in paths for _, h in pairs[k]} - set(self.constants))
@@ -216,13 +237,15 @@ class _Generator:
 
     def backward_path(self, index: int, path: Path, pairs: list[tuple[int, int]]) -> Iterator[str]:
         channels = self.channels(path)
-        yield "{ " + " ".join(f"V y{h} = SPLAT(y[{h}]);" for h in sorted({h for _, h in pairs} - set(self.constants)))
+        yield "{ " + " ".join(
+            f"V y{h} = SPLAT(y[{h} * LANES]);" for h in sorted({h for _, h in pairs} - set(self.constants))
+        )
         yield f"for (long c = 0; c < {channels}; c += LANES) {{ V dw; {self.channel_header()}"
         yield from self.radial(path, 0, slope=True)
         for row, (a, group) in enumerate(groupby(enumerate(pairs), key=lambda item: item[1][0])):
             yield f"{{ V xa = AT(x_c + {a * channels}), wx = w0 * xa, g, back;"
             for place, (n, (_, h)) in enumerate(group):
-                yield f"g = AT(coupled{index} + c * {len(pairs)} + {n * self.lanes});"
+                yield f"g = AT(coupled{index} + c * {len(pairs)} + {n * self.lanes}); HOLD(g);"
                 assign = "back +=" if place else "back ="
                 yield f"{assign} g;" if h in self.constants else f"{assign} g * y{h}; dy{h} += g * wx;"
             yield f"dw {'+=' if row else '='} back * xa;"

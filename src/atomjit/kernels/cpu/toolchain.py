@@ -53,8 +53,8 @@ def header(name: str) -> str:
 
 def preamble(vectors: Vectors) -> str:
     real, index = {"float32": ("float", "int"), "float64": ("double", "long long")}[vectors.dtype]
-    types = f"#define LANES {vectors.lanes}\ntypedef {real} real;\ntypedef {index} lane_index;\n"
-    return types + header("vectors") + header("team")
+    sizes = f"#define LANES {vectors.lanes}\n#define VECTOR_BYTES {vectors.lanes * np.dtype(vectors.dtype).itemsize}\n"
+    return sizes + f"typedef {real} real;\ntypedef {index} lane_index;\n" + header("vectors") + header("team")
 
 
 def panels(matrix: np.ndarray, vectors: Vectors) -> np.ndarray:

@@ -1,9 +1,9 @@
-// Vector types and arithmetic for generated kernels. The generator defines `real`, `lane_index` and LANES first.
+// Vector types and arithmetic for generated kernels. The generator defines `real`, `lane_index` and sizes first.
 #include <math.h>
 #include <string.h>
 
-typedef real V __attribute__((vector_size(LANES * sizeof(real)), aligned(sizeof(real)), may_alias));
-typedef lane_index Mask __attribute__((vector_size(LANES * sizeof(real))));
+typedef real V __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(real)), may_alias));
+typedef lane_index Mask __attribute__((vector_size(VECTOR_BYTES)));
 #define AT(pointer) (*(V*)(pointer))
 #define SPLAT(value) ((value) - (V){0})
 #define INLINE static inline __attribute__((always_inline))
@@ -11,11 +11,23 @@ typedef lane_index Mask __attribute__((vector_size(LANES * sizeof(real))));
 #define ALIGNED __attribute__((aligned(64)))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
+// Keeps a value that is used twice in a register; GCC would load it for each use.
+#if defined(__AVX2__) && VECTOR_BYTES == 32 && !defined(__clang__)
+#define HOLD(v) __asm__("" : "+v"(v))
+#else
+#define HOLD(v)
+#endif
 #ifdef __clang__
 #define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
 #define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (Mask){__VA_ARGS__})
 #endif
+
+// For float32 only.
+INLINE V root(V v) {
+  for (int k = 0; k < LANES; k++) v[k] = sqrtf(v[k]);
+  return v;
+}
 
 enum { PANEL = 2 * LANES };  // the width of every matrix is a multiple of this
 
