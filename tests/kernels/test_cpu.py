@@ -17,7 +17,7 @@ from atomjit.kernels.table import CPU_DEGREE, tabulate
 from atomjit.support.errors import ModelError
 
 POLYNOMIALS = (
-    (((0, 0, 0), 1.3),),
+    (((0, 0, 0), 2.0),),
     (((1, 0, 0), 1.0),),
     (((0, 1, 0), -2.0),),
     *((((i, j, 3 - i - j), 1.0), ((1, 1, 1), 0.5)) for i in range(3) for j in range(2)),
@@ -53,11 +53,14 @@ def random_convolution(seed):
         places = random.permutation(np.argwhere(np.ones(shape)))[:7].tolist()
         paths.append(Path(source, target, column, tuple(Term(*place, random.normal()) for place in places)))
         column += inputs[source].channels
+    # As with the harmonic of degree 0, which has code of its own.
+    paths.append(Path(1, 1, column, tuple(Term(row, 0, row + 1, 0.5) for row in range(3))))
+    column += inputs[1].channels
     mixing = [random.normal(size=(inputs[p.source].channels, outputs[p.target].channels)) for p in paths]
     return Spec(inputs, outputs, tuple(paths), len(POLYNOMIALS), column), mixing
 
 
-def random_edges(random, atoms=700):
+def random_edges(random, atoms=1700):
     """Empty rows, a row longer than a segment, edges in the skin, padding, and enough for several waves of tiles."""
     degrees = random.integers(0, 50, atoms)
     degrees[[0, 9, -2, -1]], degrees[5] = 0, 170

@@ -6,6 +6,7 @@ from typing import Any
 from ase import Atoms
 
 from atomjit.calculator.base import ModelCalculator
+from atomjit.models.catalogue import DEFAULT_MODEL
 from atomjit.models.load import load
 from atomjit.potential.engine import Batch
 from atomjit.potential.potential import Potential, engine_of, with_settings
@@ -27,7 +28,7 @@ class JaxCalculator(ModelCalculator):
 
     def __init__(
         self,
-        model: str | os.PathLike[str] | Potential = "sevennet-0",
+        model: str | os.PathLike[str] | Potential = DEFAULT_MODEL,
         *,
         dtype: Any = None,
         kernel: str | None = None,

@@ -3,12 +3,11 @@
 import argparse
 from typing import TYPE_CHECKING
 
+from atomjit.models.catalogue import DEFAULT_MODEL
 from atomjit.support.threads import configure_process
 
 if TYPE_CHECKING:
     from atomjit.potential.potential import Potential
-
-DEFAULT_MODEL = "sevennet-0"
 
 
 def positive_int(text: str) -> int:

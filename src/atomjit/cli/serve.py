@@ -4,7 +4,8 @@ import argparse
 import os
 from dataclasses import fields
 
-from atomjit.cli.options import DEFAULT_MODEL, add_compute_options, load_model, positive_int
+from atomjit.cli.options import add_compute_options, load_model, positive_int
+from atomjit.models.catalogue import DEFAULT_MODEL
 from atomjit.server.limits import Limits
 
 

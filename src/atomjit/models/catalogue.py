@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+DEFAULT_MODEL = "sevennet-0"
 NEQUIX_URL = "https://github.com/atomicarchitects/nequix/raw/9c852a9c4cce69ae5e75bc5a2cf670be21ff8c28/models/"
 
 

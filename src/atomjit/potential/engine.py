@@ -59,6 +59,7 @@ class Engine:
         self.batch_atoms = BATCH_ATOMS
         self.batch_structures = BATCH_ATOMS if program.paddable else 1
         self.compilations = 0
+        self._energy_by_atom = network.output.shape == (ATOMS,)
         self._cheap_edges = not has_edge_arithmetic(network.output)
         # Å. An edge in the skin is nearly free if only the kernels see it.
         self.skin = 0.6 if self._cheap_edges else 0.3
@@ -153,7 +154,7 @@ class Engine:
                 f"{self.device} ran out of memory on {atoms:,} atoms. Use a smaller structure."
             ) from error
         forces, virial, energies = forces[:atoms].copy(), virial[:structures].copy(), None
-        if self.network.output.shape == (ATOMS,):
+        if self._energy_by_atom:
             energies = values[:atoms] + batch.offsets
             energy = np.add.reduceat(energies, starts)
         else:

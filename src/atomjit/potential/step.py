@@ -37,25 +37,31 @@ def _sum_in_order(topology: Topology, gradient: Array, moments: Array) -> tuple[
     return received[:, :3] - sent, gpu.sum_segments(received[:, 3:], topology.ptr, len(topology.ptr) - 1)
 
 
+def _differentiate(
+    network: Network, weights: list, topology: Topology, inputs: dict[str, Array]
+) -> tuple[Array, Array]:
+    """The energies, and the gradient of their sum by the edge vectors."""
+    energies, pull = jax.vjp(lambda v: network(weights, {**inputs, "edge_vec": v}, topology), inputs["edge_vec"])
+    return energies, *pull(counted(network, topology, energies).astype(energies.dtype))
+
+
 def make_step(network: Network, cutoff: float) -> jax.stages.Wrapped:
-    def differentiate(weights: list, topology: Topology, inputs: dict[str, Array]) -> tuple[Array, Array]:
-        energies, pull = jax.vjp(lambda v: network(weights, {**inputs, "edge_vec": v}, topology), inputs["edge_vec"])
-        return energies, *pull(counted(network, topology, energies).astype(energies.dtype))
-
     def step(weights: list, topology: Topology, positions: Array, cells: Array) -> StepResult:
-        if (kernels := network.edge_kernels) and is_padded(topology):
-            lists = topology.rows, topology.batch, topology.senders, topology.shifts
-            edges = kernels.measure(lists, positions, cells, cutoff, padding_vector(cutoff))
-            inputs = named_inputs(jnp, topology, edges.senders, edges.vectors)
-            energies, gradient = differentiate(weights, topology, inputs)
-            forces, virials = kernels.pull(topology.rows, topology.batch, edges, gradient, len(cells))
-            return StepResult(forces, virials, jnp.append(energies, edges.shortest))
+        if (kernels := network.edge_kernels) is None or not is_padded(topology):
+            return without_edge_kernels(weights, topology, positions, cells)
+        lists = topology.rows, topology.batch, topology.senders, topology.shifts
+        edges = kernels.measure(lists, positions, cells, cutoff, padding_vector(cutoff))
+        inputs = named_inputs(jnp, topology, edges.senders, edges.vectors)
+        energies, gradient = _differentiate(network, weights, topology, inputs)
+        forces, virials = kernels.pull(topology.rows, topology.batch, edges, gradient, len(cells))
+        return StepResult(forces, virials, jnp.append(energies, edges.shortest))
 
+    def without_edge_kernels(weights: list, topology: Topology, positions: Array, cells: Array) -> StepResult:
         # Vectors are formed in float64 and only then cast, so a structure far from the origin loses nothing.
         vectors = edge_vectors(topology, positions, cells).astype(network.dtype)
         inputs, real = network_inputs(jnp, topology, vectors, cutoff)
         vectors = inputs["edge_vec"]
-        energies, gradient = differentiate(weights, topology, inputs)
+        energies, gradient = _differentiate(network, weights, topology, inputs)
         gradient = jnp.where(real[:, None], gradient, 0).astype(positions.dtype)
 
         # One gradient gives both: it pulls on each edge's two atoms, and its moment is the virial.

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from ase import Atoms
 
+from atomjit.models.catalogue import DEFAULT_MODEL
 from atomjit.models.load import load
 from atomjit.potential.potential import Potential, engine_of
 from atomjit.support.errors import StructureError
@@ -18,7 +19,7 @@ Key = TypeVar("Key")
 
 def relax(
     structures: Iterable[Atoms] | Atoms,
-    model: str | os.PathLike[str] | Potential = "sevennet-0",
+    model: str | os.PathLike[str] | Potential = DEFAULT_MODEL,
     *,
     fmax: float = 0.05,
     steps: int = 500,
