@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+import statistics
 import sys
 from pathlib import Path
 
@@ -32,6 +33,35 @@ def measure(job: dict) -> dict:
 
 def label(model: str, peer: bool) -> str:
     return f"{Path(model).stem} ({'authors' if peer else 'atomjit'})"
+
+
+def job_for(model: str, repeat: int, peer: bool, arguments: argparse.Namespace) -> dict:
+    return {
+        "model": model,
+        "repeat": repeat,
+        "peer": peer,
+        "element": arguments.element,
+        "structures": arguments.structures,
+        "options": {name: getattr(arguments, name) for name in ("dtype", "kernel", "device")},
+        "checkpoint": peer and contenders.checkpoint_of(model),
+        "threads": not peer and arguments.threads,
+    }
+
+
+def median_of(rounds: list[dict], structures: list[str]) -> dict:
+    """For each structure the median time and deviation over the rounds, and the highest peak of memory."""
+    times = {
+        structure: {key: statistics.median(one[structure][key] for one in rounds) for key in ("time", "std")}
+        for structure in structures
+    }
+    return {**times, "gpu": rounds[0]["gpu"], "memory": max(one["memory"] for one in rounds)}
+
+
+def ratio_text(theirs: list[dict], ours: list[dict], structure: str) -> str:
+    slow, fast = ([one[structure]["time"] for one in rounds] for rounds in (theirs, ours))
+    each = [a / b for a, b in zip(slow, fast, strict=True)]
+    spread = f", rounds {min(each):.0f} to {max(each):.0f}" if len(each) > 1 else ""
+    return f"{statistics.median(slow) / statistics.median(fast):.0f}×{spread}"
 
 
 def write_tables(results: dict, arguments: argparse.Namespace) -> None:
@@ -82,6 +112,7 @@ def plot(results: dict, arguments: argparse.Namespace) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", nargs="+", type=int, default=[1, 2, 3, 5], help="n, for 8 n³ atoms")
+    parser.add_argument("--rounds", type=int, default=1, help="how often to time each, for a noisy machine")
     parser.add_argument("--peer-atoms", type=int, default=1000, help="the largest size for the peers; 0 for none")
     parser.add_argument("--element", choices=contenders.LATTICE_CONSTANTS, default="Si")
     parser.add_argument("--structures", nargs="+", choices=STRUCTURES, default=STRUCTURES)
@@ -92,27 +123,24 @@ def main() -> int:
     parser.add_argument("--timeout", type=float, default=400, help="seconds for one model at one size")
     parser.add_argument("--output", type=Path, default=contenders.RESULTS)
     arguments = contenders.parse_arguments(parser, measure)
-    options = {name: getattr(arguments, name) for name in ("dtype", "kernel", "device")}
     results, failures = {}, 0
     for model in arguments.models:
         for repeat in arguments.repeats:
             atoms = 8 * repeat**3
-            for peer in [False, True] if atoms <= arguments.peer_atoms else [False]:
-                job = {name: getattr(arguments, name) for name in ("element", "structures")}
-                job |= {"model": model, "repeat": repeat, "peer": peer, "options": options}
-                job |= {
-                    "checkpoint": peer and contenders.checkpoint_of(model),
-                    "threads": not peer and arguments.threads,
-                }
-                if not (result := contenders.run_apart(__file__, job, arguments.timeout)):
-                    failures += 1
-                    continue
-                results[model, peer, atoms] = result
+            runs = {peer: [] for peer in ([False, True] if atoms <= arguments.peer_atoms else [False])}
+            for peer in [*runs] * arguments.rounds:  # in turn, so that both meet the machine's moods alike
+                runs[peer].append(
+                    contenders.run_apart(__file__, job_for(model, repeat, peer, arguments), arguments.timeout)
+                )
+            finished = {peer: rounds for peer, rounds in runs.items() if all(rounds)}
+            failures += len(runs) - len(finished)
+            for peer, rounds in finished.items():
+                results[model, peer, atoms] = result = median_of(rounds, arguments.structures)
                 line = f"{label(model, peer):<24}{atoms:>7} atoms {result['memory'] / 2**30:6.2f} GiB"
                 for structure in arguments.structures:
                     line += f"   {structure} {1e3 * result[structure]['time']:9.2f} ms"
-                    if peer and (ours := results.get((model, False, atoms))):
-                        line += f" ({result[structure]['time'] / ours[structure]['time']:.0f}×)"
+                    if peer and False in finished:
+                        line += f" ({ratio_text(rounds, finished[False], structure)})"
                 print(line, flush=True)
     arguments.output.mkdir(parents=True, exist_ok=True)
     write_tables(results, arguments)

@@ -36,7 +36,7 @@ def private_copy(module: torch.nn.Module) -> torch.nn.Module:
     # Given ready-made, because a subclass of Parameter may not know how to copy itself.
     ready = {id(p): torch.nn.Parameter(_widened(p), p.requires_grad) for p in module.parameters()}
     try:
-        with _CopyTensors():
+        with _CopyTensors(), torch.no_grad():  # TorchScript's copies of its parameters would otherwise not be leaves
             private = copy.deepcopy(module, ready)
     except TypeError as error:
         raise ConversionError(
