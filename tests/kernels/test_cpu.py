@@ -1,9 +1,11 @@
 """The generated kernels against the XLA back end, on random irreps, with each compiler and vector width."""
 
-import shutil
+import os
+import subprocess
 import sys
 from dataclasses import replace
 
+import ase.io
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +13,7 @@ import pytest
 from ase.build import bulk
 
 from atomjit.kernels import harmonics, xla
-from atomjit.kernels.cpu import atomwise, convolution, toolchain
+from atomjit.kernels.cpu import atomwise, convolution
 from atomjit.kernels.spec import Atomwise, Block, Edges, Path, Spec, Step, Term
 from atomjit.kernels.table import CPU_DEGREE, tabulate
 from atomjit.support.errors import ModelError
@@ -22,26 +24,6 @@ POLYNOMIALS = (
     (((0, 1, 0), -2.0),),
     *((((i, j, 3 - i - j), 1.0), ((1, 1, 1), 0.5)) for i in range(3) for j in range(2)),
 )
-
-
-@pytest.fixture(params=[("cc", None), ("zig", None), ("cc", 16), ("cc", 64)], ids=str)
-def toolchains(request, monkeypatch):
-    """Other vector widths run here too: the compiler splits or pads them."""
-    compiler, width = request.param
-    if compiler == "zig":
-        pytest.importorskip("ziglang")
-    elif not shutil.which(compiler):
-        pytest.skip("needs a C compiler")
-    if compiler == "zig":
-        monkeypatch.setenv("PATH", "")  # as for someone who has only pip
-    else:
-        monkeypatch.setenv("CC", compiler)
-    flags, size, registers = toolchain._instruction_set()
-    marked = (*flags, f"-DCOMPILER={compiler}")  # so that neither finds the other's cache entry
-    monkeypatch.setattr(toolchain, "_instruction_set", lambda: (marked, width or size, 32 if width else registers))
-    toolchain.register.cache_clear()
-    yield
-    toolchain.register.cache_clear()
 
 
 def random_convolution(seed):
@@ -161,6 +143,19 @@ def test_results_repeat_exactly(sevennet):
     atoms = bulk("Si", cubic=True).repeat(2)
     atoms.rattle(0.1)
     assert len({sevennet.predict([atoms])[0].forces.tobytes() for _ in range(10)}) == 1
+
+
+def test_many_threads_give_the_same_forces(sevennet, tmp_path):
+    atoms = bulk("Si", cubic=True).repeat(7)  # enough edges for the tiles to shrink
+    atoms.rattle(0.1)
+    atoms.write(tmp_path / "atoms.traj")
+    script = (
+        "import ase.io, atomjit; atoms = ase.io.read('atoms.traj'); atoms.calc = atomjit.JaxCalculator('sevennet-0');"
+        "atoms.get_forces(); atoms.write('done.traj')"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=os.environ | {"PJRT_NPROC": "64"}, check=True)
+    found = ase.io.read(tmp_path / "done.traj").get_forces()
+    np.testing.assert_allclose(found, sevennet.predict([atoms])[0].forces, rtol=0, atol=2e-5)
 
 
 def test_a_missing_compiler_names_the_remedy(monkeypatch, tmp_path):

@@ -37,7 +37,7 @@ def step_of_a_pair_potential(structures, dtype, spoil=None):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-2), ("float64", 1e-7)])
-def test_forces_virials_and_the_shortest_edge_of_a_mixed_batch(dtype, tolerance):
+def test_forces_virials_and_the_shortest_edge_of_a_mixed_batch(toolchains, dtype, tolerance):
     large = bulk("Cu", cubic=True).repeat(6)  # enough edges for two threads
     large.rattle(0.1, seed=0)
     far = bulk("NaCl", "rocksalt", a=5.6)

@@ -12,7 +12,7 @@ typedef struct {
 static void do_item(Team* team, long tile) {
   Job* job = (Job*)team;
   long first = job->atoms * tile / team->items, last = job->atoms * (tile + 1) / team->items;
-  real* scratch = (real*)arena(FOR_TILE, (SCRATCH + 1) * sizeof(real));
+  real* scratch = (real*)thread_memory((SCRATCH + 1) * sizeof(real));
   if (!scratch) team->failed = 1;
   else (job->backward ? backward_tile : forward_tile)(&job->call, first, last - first, scratch);
 }

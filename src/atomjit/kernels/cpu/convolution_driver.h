@@ -5,6 +5,7 @@ enum {
   LEAST_COST = 96,
   ATOM_COST = 8,
   WAVE = 4,  // tiles a thread between two reductions of dx
+  WAVE_COST = 300000,  // bounds the memory of a wave's shares, however many threads there are
 };
 
 // A tile's share of dx: one row for each sender it touches. No two threads write the same memory, the extra work is
@@ -17,6 +18,7 @@ typedef struct {
   int backward, threads;
   long busy_atoms, tiles, wave, share_rows;
   Share* shares;
+  Memory* memory;  // holds the shares
 } Job;
 
 static long tile_start(const Job* job, long tile) {
@@ -146,7 +148,7 @@ static void run_tile(Job* job, long index) {
   Tile tile = {.first = first, .atoms = last - first}, *t = &tile;
   t->stride = (s->rows[last] - s->rows[first] + LANES) | 16;
   int* places;
-  char* base = arena(FOR_TILE, lay_out_tile(t, NULL, s->atoms, &places));
+  char* base = thread_memory(lay_out_tile(t, NULL, s->atoms, &places));
   if (!base) { job->team.failed = 1; return; }
   lay_out_tile(t, base, s->atoms, &places);
   if (!job->backward) {
@@ -217,7 +219,7 @@ static int plan_job(Job* job, long threads) {
   long cost = s->rows[busy] + ATOM_COST * busy;
   job->busy_atoms = busy;
   job->threads = threads = MAX(1, MIN(threads, cost / LEAST_COST));
-  job->team.items = job->tiles = (cost / (TILE_COST * threads) + 1) * threads;
+  job->team.items = job->tiles = (cost / MIN(TILE_COST * threads, WAVE_COST / WAVE) + 1) * threads;
   if (!job->backward || !INPUT_GRADIENT) return 1;
   job->wave = MIN(job->tiles, WAVE * threads);
   job->team.items = (job->tiles + job->wave - 1) / job->wave * (job->wave + threads);
@@ -225,9 +227,9 @@ static int plan_job(Job* job, long threads) {
     long edges = s->rows[tile_start(job, tile + 1)] - s->rows[tile_start(job, tile)];
     job->share_rows = MAX(job->share_rows, MIN(edges, s->atoms));
   }
-  char* base = arena(FOR_CALL, lay_out_shares(job, NULL));
-  lay_out_shares(job, base);
-  return base != NULL;
+  if (!(job->memory = borrow(lay_out_shares(job, NULL)))) return 0;
+  lay_out_shares(job, job->memory->bytes);
+  return 1;
 }
 
 static void read_frame(Call* s, const XLA_FFI_CallFrame* frame, int backward) {
@@ -263,5 +265,8 @@ static int run(XLA_FFI_CallFrame* frame, int backward) {
   if (!plan_job(job, pool_size(frame))) { free(job); return 0; }
   if (backward) clear_edge_gradients(s, s->rows[s->atoms], s->edges);
   else clear_outputs(s, job->busy_atoms, s->padded_atoms);
-  return share_out(frame, &job->team, job->threads);
+  Memory* memory = job->memory;
+  int ok = share_out(frame, &job->team, job->threads);
+  if (memory) give_back(memory);
+  return ok;
 }

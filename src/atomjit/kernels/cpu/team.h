@@ -7,32 +7,30 @@
 
 #include "xla/ffi/api/c_api.h"
 
-// Memory that each thread keeps from call to call, since fresh pages cost more than a small structure's arithmetic.
-enum { FOR_TILE, FOR_CALL, ARENAS };
-typedef struct { char* base[ARENAS]; size_t size[ARENAS]; } Arenas;
-static pthread_key_t arenas_key;
+// Memory is kept from call to call, since fresh pages cost more than a small structure's arithmetic.
+typedef struct { size_t size; char bytes[] ALIGNED; } Memory;
 
-static void free_arenas(void* data) {
-  for (int k = 0; k < ARENAS; k++) free(((Arenas*)data)->base[k]);
-  free(data);
+static Memory* at_least(Memory* memory, size_t size) {
+  if (memory && memory->size >= size) return memory;
+  free(memory);
+  size = (size + size / 4 + 63) / 64 * 64;
+  if ((memory = aligned_alloc(64, sizeof *memory + size))) memory->size = size;
+  return memory;
 }
 
-__attribute__((constructor)) static void create_key(void) { pthread_key_create(&arenas_key, free_arenas); }
+static pthread_key_t thread_key;
+__attribute__((constructor)) static void create_key(void) { pthread_key_create(&thread_key, free); }
 
-static char* arena(int which, size_t size) {
-  Arenas* own = pthread_getspecific(arenas_key);
-  if (!own) {
-    if (!(own = calloc(1, sizeof *own))) return NULL;
-    pthread_setspecific(arenas_key, own);
-  }
-  if (own->size[which] < size) {
-    free(own->base[which]);
-    size = (size + size / 4 + 63) / 64 * 64;
-    own->base[which] = aligned_alloc(64, size);
-    own->size[which] = own->base[which] ? size : 0;
-  }
-  return own->base[which];
+static char* thread_memory(size_t size) {
+  Memory* own = at_least(pthread_getspecific(thread_key), size);
+  pthread_setspecific(thread_key, own);
+  return own ? own->bytes : NULL;
 }
+
+// What a whole call shares is kept once, because any of XLA's threads may make the next call.
+static _Atomic(Memory*) spare;
+static Memory* borrow(size_t size) { return at_least(atomic_exchange(&spare, NULL), size); }
+static void give_back(Memory* memory) { free(atomic_exchange(&spare, memory)); }
 
 INLINE void* carve(char* base, size_t* used, size_t size) {
   size_t offset = *used;
