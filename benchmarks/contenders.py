@@ -13,6 +13,15 @@ from pathlib import Path
 RESULTS = Path(__file__).parent / "results"
 LATTICE_CONSTANTS = {"Si": 5.43, "C": 3.567}  # Å
 DISORDER = 0.3 / 5.43  # of the lattice constant
+# Keeps every library from AVX-512. atomjit's kernels follow NumPy's view of the CPU.
+AVX2_ONLY = {
+    "NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512_ICL AVX512_SPR",
+    "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
+    "OPENBLAS_CORETYPE": "Haswell",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+}
 
 
 def parse_arguments(parser: argparse.ArgumentParser, do_job=None) -> argparse.Namespace:

@@ -120,18 +120,19 @@ def main() -> int:
     parser.add_argument("--kernel", default="auto")
     parser.add_argument("--device")
     parser.add_argument("--threads", type=int, help="for atomjit (default: every core)")
+    parser.add_argument("--avx2", action="store_true", help="run both sides without AVX-512")
     parser.add_argument("--timeout", type=float, default=400, help="seconds for one model at one size")
     parser.add_argument("--output", type=Path, default=contenders.RESULTS)
     arguments = contenders.parse_arguments(parser, measure)
     results, failures = {}, 0
+    environment = contenders.AVX2_ONLY if arguments.avx2 else None
     for model in arguments.models:
         for repeat in arguments.repeats:
             atoms = 8 * repeat**3
             runs = {peer: [] for peer in ([False, True] if atoms <= arguments.peer_atoms else [False])}
             for peer in [*runs] * arguments.rounds:  # in turn, so that both meet the machine's moods alike
-                runs[peer].append(
-                    contenders.run_apart(__file__, job_for(model, repeat, peer, arguments), arguments.timeout)
-                )
+                job = job_for(model, repeat, peer, arguments)
+                runs[peer].append(contenders.run_apart(__file__, job, arguments.timeout, environment))
             finished = {peer: rounds for peer, rounds in runs.items() if all(rounds)}
             failures += len(runs) - len(finished)
             for peer, rounds in finished.items():
