@@ -64,9 +64,10 @@ def mace_python():
 
 @pytest.fixture(scope="module")
 def mace(mace_python, tmp_path_factory):
-    """A folder with two MACE models and their calculator's results, and the measurements on them."""
+    """A folder with a two-headed MACE and its calculator's results, and the measurements on it."""
     folder = tmp_path_factory.mktemp("mace")
-    return folder, measured_apart(mace_python, folder, "mace-mp-0", "mace-two-heads")
+    (row,) = measured_apart(mace_python, folder, "mace-two-heads")
+    return folder, row
 
 
 def export_mace(folder, *options):
@@ -75,10 +76,16 @@ def export_mace(folder, *options):
 
 
 def test_mace_matches_its_own_calculator(mace):
-    _, rows = mace
-    for row in rows:
-        assert_parity(row, fused=2)
-        assert "2 × MACE SymmetricContraction" in row["report"]
+    _, row = mace
+    assert_parity(row, fused=2)
+    assert "2 × MACE SymmetricContraction" in row["report"]
+
+
+@pytest.mark.slow
+def test_a_mace_of_the_size_of_mace_mp_0_matches_its_own_calculator(mace_python, tmp_path):
+    (row,) = measured_apart(mace_python, tmp_path, "mace-mp-0")
+    assert_parity(row, fused=2)
+    assert "2 × MACE SymmetricContraction" in row["report"]
 
 
 def test_a_mace_with_two_heads_lists_them(mace):

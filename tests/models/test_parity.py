@@ -118,6 +118,7 @@ def test_sevennet_0_matches_its_authors_calculator(sevennet, reference, high_pre
     assert_matches_calculator(sevennet, SevenNetCalculator("7net-0", device="cpu"), crystals + high_pressure[::5])
 
 
+@pytest.mark.slow
 def test_sevennet_l3i5_matches_its_authors_calculator(high_pressure):
     from sevenn.calculator import SevenNetCalculator
 
