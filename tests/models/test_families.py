@@ -75,17 +75,20 @@ def export_mace(folder, *options):
     return subprocess.run(command, cwd=folder, capture_output=True, text=True)
 
 
-def test_mace_matches_its_own_calculator(mace):
-    _, row = mace
+def assert_mace_parity(row):
     assert_parity(row, fused=2)
     assert "2 × MACE SymmetricContraction" in row["report"]
+
+
+def test_mace_matches_its_own_calculator(mace):
+    _, row = mace
+    assert_mace_parity(row)
 
 
 @pytest.mark.slow
 def test_a_mace_of_the_size_of_mace_mp_0_matches_its_own_calculator(mace_python, tmp_path):
     (row,) = measured_apart(mace_python, tmp_path, "mace-mp-0")
-    assert_parity(row, fused=2)
-    assert "2 × MACE SymmetricContraction" in row["report"]
+    assert_mace_parity(row)
 
 
 def test_a_mace_with_two_heads_lists_them(mace):

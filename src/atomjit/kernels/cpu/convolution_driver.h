@@ -265,7 +265,7 @@ static int run(XLA_FFI_CallFrame* frame, int backward) {
   if (!plan_job(job, pool_size(frame))) { free(job); return 0; }
   if (backward) clear_edge_gradients(s, s->rows[s->atoms], s->edges);
   else clear_outputs(s, job->busy_atoms, s->padded_atoms);
-  Memory* memory = job->memory;
+  Memory* memory = job->memory;  // share_out may free the job
   int ok = share_out(frame, &job->team, job->threads);
   if (memory) give_back(memory);
   return ok;
