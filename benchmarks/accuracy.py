@@ -11,7 +11,7 @@ from ase.stress import voigt_6_to_full_3x3_strain
 from ase.units import GPa
 
 from atomjit import load, relax
-from atomjit.structures.reading import read_structures
+from atomjit.files.reading import read_structures
 
 HERE = Path(__file__).resolve().parent
 STRAIN = 0.01

@@ -14,8 +14,8 @@ from matplotlib.figure import Figure
 
 from atomjit.cli.main import main as atomjit
 from atomjit.cli.relax import SOME_FAILED
-from atomjit.structures.reading import read_structures
-from atomjit.structures.reading.database import rows_of
+from atomjit.files.reading import read_structures
+from atomjit.files.reading.database import rows_of
 
 HERE = Path(__file__).resolve().parent
 WBM = HERE.parents[1] / "shared" / "data" / "wbm"

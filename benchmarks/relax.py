@@ -26,7 +26,7 @@ from ase.optimize import FIRE
 from threadpoolctl import ThreadpoolController
 
 import atomjit
-from atomjit.structures.reading import read_structures
+from atomjit.files.reading import read_structures
 
 HERE = Path(__file__).resolve().parent
 REPEATS = 10

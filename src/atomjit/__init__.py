@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from atomjit.interop.convert import convert
     from atomjit.models.load import load
     from atomjit.potential.potential import Potential
-    from atomjit.workflows.relax import relax
+    from atomjit.workflows.relaxation.relax import relax
 
 __all__ = ["JaxCalculator", "Potential", "RemoteCalculator", "convert", "load", "relax"]
 
@@ -20,7 +20,7 @@ _HOMES = {
     "RemoteCalculator": "calculator.remote",
     "convert": "interop.convert",
     "load": "models.load",
-    "relax": "workflows.relax",
+    "relax": "workflows.relaxation.relax",
 }
 
 

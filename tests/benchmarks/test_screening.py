@@ -15,7 +15,7 @@ from ase.eos import EquationOfState
 from ase.units import GPa
 
 from atomjit import relax
-from atomjit.structures.reading import read_structures
+from atomjit.files.reading import read_structures
 
 pytestmark = pytest.mark.filterwarnings("ignore:Set OLD_ERROR_HANDLING")
 

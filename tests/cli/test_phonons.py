@@ -12,7 +12,7 @@ from ase import Atoms
 from ase.build import bulk, molecule
 
 from atomjit.cli.main import main
-from atomjit.workflows.phonons import distinct_atoms, force_constants, set_up
+from atomjit.workflows.phonons.spectrum import distinct_atoms, force_constants, set_up
 
 pytestmark = pytest.mark.filterwarnings("ignore:Set OLD_ERROR_HANDLING")
 

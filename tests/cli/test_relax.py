@@ -17,7 +17,7 @@ from ase.io import jsonio
 from atomjit import relax
 from atomjit.cli.main import main
 from atomjit.cli.relax import SOME_FAILED
-from atomjit.structures.reading import read_structures
+from atomjit.files.reading import read_structures
 
 pytestmark = pytest.mark.usefixtures("sevennet")
 STORED = Path(__file__).parent / "results-format-1"
@@ -244,6 +244,6 @@ def test_existing_cluster_is_used_and_left_as_it_was():
 
 @pytest.mark.parametrize(("workers", "threads", "expected"), [(4, 16, (4, 4)), (3, 8, (3, 2)), (8, 2, (2, 1))])
 def test_workers_never_oversubscribe_the_cores(workers, threads, expected):
-    from atomjit.workflows.cluster import share_cores
+    from atomjit.workflows.screening.cluster import share_cores
 
     assert share_cores(workers, threads) == expected

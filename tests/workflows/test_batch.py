@@ -18,10 +18,10 @@ from hypothesis import strategies as st
 
 from atomjit.structures.graph import find_neighbours
 from atomjit.structures.lattice import lattice_of
-from atomjit.workflows.batch import Batch, prepare
-from atomjit.workflows.cell_filter import LARGEST_LOG_STRAIN, exponential
-from atomjit.workflows.settings import Settings
-from atomjit.workflows.symmetry import symmetrize
+from atomjit.workflows.relaxation.batch import Batch, prepare
+from atomjit.workflows.relaxation.cell_filter import LARGEST_LOG_STRAIN, exponential
+from atomjit.workflows.relaxation.settings import Settings
+from atomjit.workflows.relaxation.symmetry import symmetrize
 
 pytestmark = pytest.mark.filterwarnings("ignore:logm result", "ignore:Set OLD_ERROR_HANDLING")
 

@@ -11,10 +11,10 @@ from ase.optimize import FIRE
 from ase.units import GPa
 
 from atomjit import JaxCalculator, relax
+from atomjit.files.reading import read_structures
 from atomjit.potential.potential import engine_of
-from atomjit.structures.reading import read_structures
-from atomjit.workflows.relax import relax_stream
-from atomjit.workflows.settings import Settings
+from atomjit.workflows.relaxation.relax import relax_stream
+from atomjit.workflows.relaxation.settings import Settings
 
 pytestmark = pytest.mark.filterwarnings("ignore:logm result", "ignore:Set OLD_ERROR_HANDLING")
 

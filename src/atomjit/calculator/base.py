@@ -65,7 +65,7 @@ class ModelCalculator(BaseCalculator):
             self.atoms = atoms.copy()
         result = self._predict(atoms)
         values = {**vars(result), "free_energy": result.energy}
-        self.results = {name: value for name, value in values.items() if value is not None}
+        self.results = {name: values[name] for name in self.implemented_properties if values[name] is not None}
 
 
 def _state(atoms: Atoms) -> tuple[bytes, ...]:

@@ -30,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.unix is not None and (arguments.host is not None or arguments.port is not None):
         raise AtomjitError("--unix names a local socket, so it takes neither --host nor --port.")
     from atomjit.calculator.ipi import Address, answer_engine, choose_periodicity
-    from atomjit.structures.reading import read_structures
+    from atomjit.files.reading import read_structures
 
     atoms = next(islice(read_structures(arguments.file), 1), None)
     if atoms is None:

@@ -5,13 +5,14 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from atomjit.cli.inputs import add_format_option, input_files
+from atomjit.cli.inputs import add_format_option, input_files, only_structure
 from atomjit.cli.options import add_compute_options, add_model_option, load_model, positive_int
+from atomjit.support.errors import WorkflowError
 from atomjit.support.extras import require
-from atomjit.workflows.settings import Settings, WorkflowError
+from atomjit.workflows.relaxation.settings import Settings
 
 if TYPE_CHECKING:
-    from atomjit.workflows.phonons import Spectrum
+    from atomjit.workflows.phonons.spectrum import Spectrum
 
 _HOTTEST = 100_000  # K
 
@@ -44,10 +45,10 @@ def run(arguments: argparse.Namespace) -> int:
     settings = Settings(optimizer="lbfgs", keep_symmetry=True, **chosen)
     if arguments.max_temperature > _HOTTEST:
         raise WorkflowError(f"--max-temperature can be at most {_HOTTEST} K.")
-    from atomjit.structures.reading import read_entries
-    from atomjit.workflows import phonons
-    from atomjit.workflows.phonon_files import RELAXED, write_phonons
-    from atomjit.workflows.single import only_structure, write_structure
+    from atomjit.files.reading import read_entries
+    from atomjit.files.writing import write_structure
+    from atomjit.workflows.phonons import spectrum as phonons
+    from atomjit.workflows.phonons.output import RELAXED, write_phonons
 
     atoms = only_structure(read_entries(input_files([arguments.file]), arguments.format), "Give a file with one.")
     phonons.check_crystal(atoms)
@@ -77,7 +78,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _verdict(spectrum: "Spectrum") -> str:
-    from atomjit.workflows.phonons import IMAGINARY_THZ
+    from atomjit.workflows.phonons.spectrum import IMAGINARY_THZ
 
     if spectrum.lowest > IMAGINARY_THZ:
         return "No imaginary modes: the crystal is dynamically stable."

@@ -12,7 +12,7 @@ from atomjit.cli.options import add_compute_options, add_model_option, load_mode
 if TYPE_CHECKING:
     from ase import Atoms
 
-    from atomjit.structures.reading import Entry
+    from atomjit.files.reading import Entry
     from atomjit.structures.result import Result
 
 _ROW = "{:<16} {:>6} {:>14} {:>10} {:>16} {:>14}  {}"
@@ -27,8 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from atomjit.structures.reading import read_entries
-    from atomjit.workflows.predict import predict_entries
+    from atomjit.files.reading import read_entries
+    from atomjit.workflows.prediction.stream import predict_entries
 
     entries = read_entries(input_files(arguments.files), arguments.format)
     load_once = functools.cache(lambda: load_model(arguments.model, arguments))

@@ -10,14 +10,15 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from atomjit.cli.inputs import add_input_arguments, input_files
+from atomjit.cli.inputs import add_input_arguments, input_files, only_structure
 from atomjit.cli.options import add_compute_options, add_model_option, load_model, positive_int
+from atomjit.support.errors import WorkflowError
 from atomjit.support.extras import require
-from atomjit.workflows.settings import OPTIMIZERS, Settings, WorkflowError
+from atomjit.workflows.relaxation.settings import OPTIMIZERS, Settings
 
 if TYPE_CHECKING:
     from atomjit.potential.potential import Potential
-    from atomjit.workflows.screening import Progress, Relaxer
+    from atomjit.workflows.screening.run import Progress, Relaxer
 
 SOME_FAILED = 3  # the exit status of a run that reached the end of its input, but not with every structure
 
@@ -56,9 +57,9 @@ def run(arguments: argparse.Namespace) -> int:
 def _to_database(files: list[Path], settings: Settings, arguments: argparse.Namespace) -> int:
     from tqdm import tqdm
 
-    from atomjit.structures.reading import read_entries
-    from atomjit.workflows.database import open_results
-    from atomjit.workflows.screening import screen
+    from atomjit.files.reading import read_entries
+    from atomjit.workflows.screening.database import open_results
+    from atomjit.workflows.screening.run import screen
 
     total = sum(1 for _ in read_entries(files, arguments.format))
     potential = load_model(arguments.model, arguments)
@@ -91,8 +92,8 @@ def _to_database(files: list[Path], settings: Settings, arguments: argparse.Name
 
 
 def _to_file(files: list[Path], settings: Settings, arguments: argparse.Namespace) -> int:
-    from atomjit.structures.reading import read_entries
-    from atomjit.workflows.single import check_writable, only_structure, write_structure
+    from atomjit.files.reading import read_entries
+    from atomjit.files.writing import check_writable, write_structure
 
     atoms = only_structure(read_entries(files, arguments.format), "Write them to a database: --output OUT.db.")
     check_writable(atoms, arguments.output)
@@ -111,11 +112,11 @@ def _to_file(files: list[Path], settings: Settings, arguments: argparse.Namespac
 @contextmanager
 def _relaxer(potential: "Potential", settings: Settings, arguments: argparse.Namespace) -> Iterator["Relaxer"]:
     if not (arguments.workers or arguments.scheduler):
-        from atomjit.workflows.relax import relax_stream
+        from atomjit.workflows.relaxation.relax import relax_stream
 
         yield partial(relax_stream, potential=potential, settings=settings)
         return
-    from atomjit.workflows.cluster import connect, relax_on_cluster, share_cores
+    from atomjit.workflows.screening.cluster import connect, relax_on_cluster, share_cores
 
     workers, threads = None, arguments.threads
     if arguments.workers:

@@ -89,7 +89,8 @@ def _encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
         return {"array": name}
     if is_dataclass(value):
         tag = next(tag for tag, kind in _RECORDS.items() if isinstance(value, kind))
-        return {tag: {field.name: _encode(getattr(value, field.name), arrays) for field in fields(value)}}
+        stored = (field.name for field in fields(value) if field.metadata.get("stored", True))
+        return {tag: {name: _encode(getattr(value, name), arrays) for name in stored}}
     if isinstance(value, dict):
         return {"map": {name: _encode(item, arrays) for name, item in value.items()}}
     if isinstance(value, tuple | list):

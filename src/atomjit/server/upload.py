@@ -13,8 +13,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from atomjit.structures.reading import read_entries
-from atomjit.structures.reading.formats import detect_format
+from atomjit.files.reading import read_entries
+from atomjit.files.reading.formats import detect_format
 from atomjit.structures.validation import warn_if_charged
 from atomjit.support.errors import StructureError
 

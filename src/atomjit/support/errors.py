@@ -21,5 +21,9 @@ class ConversionError(ModelError):
     """A PyTorch module cannot be converted, or its conversion differs from it."""
 
 
+class WorkflowError(AtomjitError, ValueError):
+    """A run cannot start or go on as asked."""
+
+
 class MissingExtraError(AtomjitError, ImportError):
     """An optional dependency is not installed."""

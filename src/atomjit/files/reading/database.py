@@ -1,0 +1,68 @@
+"""ASE databases, those written by `atomjit relax` among them."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+import ase.db
+from ase import Atoms
+from ase.db.row import AtomsRow
+
+from atomjit.files.reading.text import Frame
+from atomjit.support.errors import StructureError
+
+RESULTS_VERSION = 1
+VERSION_KEY = "atomjit_format"
+_PAGE_ROWS = 256
+
+
+def frames(path: Path) -> Iterator[Frame]:
+    if path.suffix == ".aselmdb":
+        yield from (partial(atoms_of_row, row) for row in ase.db.connect(path).select())
+        return
+    if not is_ase_database(path):
+        raise StructureError("this is not an ASE database. If it is compressed, decompress it first.")
+    yield from (partial(atoms_of_row, row) for row in rows_of(path))
+
+
+def rows_of(path: Path) -> Iterator[AtomsRow]:
+    """In pages, because ASE fetches every selected row at once."""
+    last = 0
+    with ase.db.connect(path, type="db", use_lock_file=False) as database:
+        while rows := list(database.select(f"id>{last}", sort="id", limit=_PAGE_ROWS)):
+            yield from rows
+            last = rows[-1].id
+
+
+def is_ase_database(path: Path) -> bool:
+    """Asked before ASE opens a file, since it would add its tables to any other."""
+    try:
+        with closing(sqlite3.connect(path, timeout=60)) as connection:
+            return connection.execute("SELECT 1 FROM sqlite_master WHERE name='systems'").fetchone() is not None
+    except sqlite3.OperationalError:
+        raise
+    except sqlite3.DatabaseError:
+        return False
+
+
+def check_version(version: int) -> None:
+    if version > RESULTS_VERSION:
+        raise StructureError(
+            f"these results are in format {version}, and this atomjit knows formats up to {RESULTS_VERSION}. "
+            "Upgrade atomjit."
+        )
+
+
+def atoms_of_row(row: AtomsRow) -> Atoms:
+    """With the row's keys as its info; for one of our results, the info that the input had."""
+    atoms = row.toatoms()
+    if VERSION_KEY not in row:
+        atoms.info = dict(row.key_value_pairs)
+        return atoms
+    check_version(row[VERSION_KEY])
+    if "error" in row and len(atoms) == 0:
+        raise StructureError(f"this row records an input that could not be read: {row['error']}")
+    atoms.info = dict(row.data["info"])
+    return atoms

@@ -1,0 +1,1 @@
+"""Harmonic phonons of a crystal."""

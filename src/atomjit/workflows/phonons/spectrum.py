@@ -1,0 +1,132 @@
+"""Harmonic phonons: exact force constants for the symmetry-distinct atoms, handed to phonopy."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+import numpy as np
+import spglib
+from ase import Atoms
+from ase.cell import Cell
+from ase.dft.kpoints import parse_path_string
+from phonopy import Phonopy
+from phonopy.harmonic.dynmat_to_fc import get_commensurate_points
+from phonopy.phonon.band_structure import BandStructure
+from phonopy.phonon.dos import TotalDos
+from phonopy.phonon.thermal_properties import ThermalProperties
+from phonopy.structure.atoms import PhonopyAtoms
+from phonopy.structure.cells import guess_primitive_matrix
+
+from atomjit.support.errors import StructureError, WorkflowError
+from atomjit.workflows.relaxation.settings import Settings
+
+if TYPE_CHECKING:
+    from atomjit.potential.potential import Potential
+
+IMAGINARY_THZ = -0.05  # phonopy writes imaginary frequencies as negative; those above this are noise
+_SUPERCELL_LENGTH = 12.0  # Å
+_MESH_LENGTH = 80.0  # Å, in phonopy's sense
+_BAND_POINTS = 41  # on each segment
+_EXACT = 1e-5  # Å; the relaxation keeps the symmetry exact
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    bands: BandStructure
+    states: TotalDos
+    thermal: ThermalProperties
+    highest: float  # THz
+    lowest: float  # THz, anywhere that was sampled
+    at: np.ndarray  # [3] its wave vector, in the primitive cell's reciprocal coordinates
+    lowest_exact: float  # THz, at the wave vectors that fit the supercell and so need no interpolation
+
+
+def check_crystal(atoms: Atoms) -> None:
+    if not atoms.pbc.all():
+        raise StructureError("Phonons need a crystal, periodic along all three axes. Give the structure a cell.")
+    if len(set(zip(atoms.numbers, atoms.get_masses(), strict=True))) > len(set(atoms.numbers)):
+        raise StructureError("Atoms of one element have different masses here. Give each element one mass.")
+
+
+def relax_crystal(atoms: Atoms, potential: "Potential", settings: Settings) -> Atoms:
+    """With `steps` zero, the crystal is only moved onto its symmetry."""
+    from atomjit.workflows.relaxation.relax import relax
+
+    [outcome] = relax(atoms, potential, **vars(settings))
+    if outcome.error:
+        raise StructureError(f"The crystal could not be relaxed: {outcome.error}")
+    if settings.steps and not outcome.converged:
+        raise WorkflowError(
+            f"The crystal did not relax to {settings.fmax} eV/Å in {settings.steps} steps, so its phonons would "
+            "mislead. Allow more --steps or a larger --fmax, or use --dtype float64."
+        )
+    return outcome.atoms
+
+
+def set_up(atoms: Atoms, repeats: list[int] | None) -> Phonopy:
+    """`repeats` of the cell as given; or else of the conventional cell, enough to reach 12 Å."""
+    cell, fractions, numbers = atoms.cell.array, atoms.get_scaled_positions(), atoms.numbers
+    if repeats is None:
+        conventional = spglib.standardize_cell((cell, fractions, numbers), no_idealize=True, symprec=_EXACT)
+        cell, fractions, numbers = conventional or (cell, fractions, numbers)
+        # Rounded, so that axes of equal length get equal repeats.
+        repeats = np.ceil(_SUPERCELL_LENGTH / np.linalg.norm(cell, axis=1).round(3)).astype(int).tolist()
+    mass_of = dict(zip(atoms.numbers, atoms.get_masses(), strict=True))
+    masses = [mass_of[number] for number in numbers] if atoms.has("masses") else None
+    unit = PhonopyAtoms(numbers=numbers, cell=cell, scaled_positions=fractions, masses=masses)
+    primitive = guess_primitive_matrix(unit, symprec=_EXACT)
+    return Phonopy(unit, supercell_matrix=np.diag(repeats), primitive_matrix=primitive, symprec=_EXACT)
+
+
+def distinct_atoms(phonon: Phonopy) -> np.ndarray:
+    return np.unique(phonon.symmetry.atomic_permutations.min(axis=0))
+
+
+def force_constants(phonon: Phonopy, potential: "Potential") -> np.ndarray:
+    """[primitive atoms, supercell atoms, 3, 3] in eV/Å², phonopy's compact form."""
+    from atomjit.potential.hessian import hessian_rows
+
+    supercell = phonon.supercell
+    atoms = Atoms(supercell.numbers, positions=supercell.positions, cell=supercell.cell, pbc=True)
+    distinct = distinct_atoms(phonon)
+    rows = hessian_rows(potential, atoms, distinct.tolist()).transpose(0, 2, 1, 3)
+
+    images = phonon.symmetry.atomic_permutations  # [operations, atoms]
+    constants = np.empty((len(phonon.primitive), len(atoms), 3, 3))
+    for index, atom in enumerate(phonon.primitive.p2s_map):
+        operation, row = np.argwhere(images[:, distinct] == atom)[0]
+        fractional = phonon.symmetry.symmetry_operations["rotations"][operation]
+        rotation = supercell.cell.T @ fractional @ np.linalg.inv(supercell.cell.T)
+        constants[index, images[operation]] = rotation @ rows[row] @ rotation.T
+    return constants
+
+
+def analyse(phonon: Phonopy, potential: "Potential", highest_temperature: float) -> Spectrum:
+    """Give `phonon` its force constants, bands, density of states and thermal properties."""
+    phonon.force_constants = force_constants(phonon, potential)
+    phonon.symmetrize_force_constants(show_drift=False)  # removes the rounding from the acoustic sum rule
+
+    bands = _run_bands(phonon)
+    mesh = phonon.run_mesh(_MESH_LENGTH, is_gamma_center=True)
+    states = phonon.run_total_dos()
+    # The cutoff leaves out imaginary modes and the three translations.
+    thermal = phonon.run_thermal_properties(t_max=highest_temperature, t_step=10, cutoff_frequency=0.01)
+    in_primitive_cells = np.rint(np.linalg.inv(phonon.primitive.primitive_matrix)).astype(int)
+    exact_points = get_commensurate_points(in_primitive_cells)
+    exact = phonon.run_qpoints(exact_points).frequencies
+
+    points = np.concatenate([exact_points, mesh.qpoints, *bands.qpoints])
+    lowest = np.concatenate([exact, mesh.frequencies, *bands.frequencies]).min(axis=1)
+    return Spectrum(bands, states, thermal, mesh.frequencies.max(), lowest.min(), points[lowest.argmin()], exact.min())
+
+
+def _run_bands(phonon: Phonopy) -> BandStructure:
+    """Along ASE's standard path for the primitive cell's lattice."""
+    path = Cell(phonon.primitive.cell).bandpath(npoints=0)
+    segments, connections, labels = [], [], []
+    for names in parse_path_string(path.path):
+        corners = [path.special_points[name] for name in names]
+        segments += [np.linspace(start, end, _BAND_POINTS) for start, end in pairwise(corners)]
+        connections += [True] * (len(names) - 2) + [False]
+        labels += ["Γ" if name == "G" else name for name in names]
+    return phonon.run_band_structure(segments, path_connections=connections, labels=labels)

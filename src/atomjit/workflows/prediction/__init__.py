@@ -1,0 +1,1 @@
+"""Single points for the structures in some files."""

@@ -1,0 +1,1 @@
+"""Relaxing files into a database that can be resumed, here or on a cluster."""

@@ -1,0 +1,111 @@
+"""One relaxation as a row of an ASE database."""
+
+import hashlib
+import json
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from ase import Atoms
+from ase.db.core import reserved_keys, str_represents
+from ase.db.row import AtomsRow
+from ase.formula import Formula
+
+from atomjit.files.reading.database import RESULTS_VERSION, VERSION_KEY
+from atomjit.workflows.relaxation.outcome import Relaxation
+
+_OWN_KEYS = {VERSION_KEY, "source", "frame", "model", "converged", "steps", "error"}
+# ASE accepts these as keys, but they would hide a row's attribute or be taken for something else.
+_TAKEN_KEYS = reserved_keys | _OWN_KEYS | set(dir(AtomsRow)) | {"external_tables", "volume", "mass", "charge"}
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a structure came from, and what was there."""
+
+    source: str  # the file, relative to the database's folder
+    frame: int
+    digest: str
+
+
+def digest_of(atoms: Atoms) -> str:
+    """Changes with anything that would change the relaxation, but not with a parser's last digits."""
+    with np.errstate(all="ignore"):
+        geometry = np.concatenate([atoms.positions, atoms.cell.array]).round(6) + 0.0
+    content = [atoms.numbers.tolist(), atoms.pbc.tolist(), geometry.tolist(), _plain(atoms.constraints)]
+    return hashlib.sha256(json.dumps(content, default=np.ndarray.tolist).encode()).hexdigest()[:32]
+
+
+def row_of(atoms: Atoms) -> AtomsRow:
+    """Without the per-atom arrays that ASE would refuse to write, or could not read back."""
+    row = AtomsRow(atoms)
+    for name, kinds in (("initial_magmoms", "iuf"), ("initial_charges", "iuf"), ("masses", "iuf"), ("tags", "iu")):
+        if name in row and (row[name].ndim > 1 or row[name].dtype.kind not in kinds):
+            delattr(row, name)
+    return row
+
+
+def describe(origin: Origin, outcome: Relaxation, run: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The row's searchable keys, and its data."""
+    info = _plain(outcome.atoms.info)
+    keys = _searchable(info) | {
+        VERSION_KEY: RESULTS_VERSION,
+        "source": _as_text(origin.source, "./{}"),
+        "frame": origin.frame,
+        "model": _as_text(run["model"]["name"], "model {}"),
+        "converged": outcome.converged,
+        "steps": outcome.steps,
+    }
+    if outcome.error is not None:
+        keys["error"] = _as_text(outcome.error, "error {}")
+    return keys, {"info": info, "model": run["model"], "settings": run["settings"], "digest": origin.digest}
+
+
+def _searchable(info: dict[str, Any]) -> dict[str, Any]:
+    """The single values, under names that ASE accepts. The row's data keeps all of them as they were."""
+    keys = {}
+    for name, value in info.items():
+        if isinstance(value, str):
+            value = _as_text(value, "'{}'")
+        elif not (isinstance(value, int | float) and abs(value) < 1e300 and math.isfinite(value)):
+            continue
+        if not _is_free(name):
+            name = "info_" + re.sub(r"\W", "_", name, flags=re.ASCII)
+            while name in info or name in keys:
+                name += "_"
+        keys[name] = value
+    return keys
+
+
+def _is_free(name: str) -> bool:
+    if not re.fullmatch(r"[A-Za-z]\w*", name, flags=re.ASCII) or name in _TAKEN_KEYS:
+        return False
+    try:
+        Formula(name, strict=True)
+    except ValueError:
+        return True
+    return False
+
+
+def _as_text(text: str, disguise: str) -> str:
+    """ASE refuses a string that reads as a number or a truth value, and SQLite one that is not Unicode."""
+    text = text.encode(errors="backslashreplace").decode()
+    return disguise.format(text) if any(str_represents(text, kind) for kind in (bool, int, float)) else text
+
+
+def _plain(value: Any) -> Any:
+    """As something that ASE can store, and read back without running anything."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return np.ascontiguousarray(value) if value.ndim else value.item()
+    if isinstance(value, np.ndarray | np.generic):
+        return _plain(value.tolist())
+    if isinstance(value, dict):
+        # Keys such as __ndarray__ are instructions to ASE's decoder.
+        return {re.sub(r"^__(\w+)__$", r"\1", str(key)): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if hasattr(value, "todict"):
+        return _plain(value.todict())
+    return value if value is None or isinstance(value, str | int | float) else str(value)
