@@ -87,7 +87,7 @@ def measure(job: dict) -> dict:
     seconds = statistics.median(contenders.time_steps(atoms))
     engine = engine_of(atoms.calc.potential)
     graph, (edge, atom) = engine.graph(atoms), count_operations(engine.network)
-    stages = stage_shares(atoms, engine.pack([engine.graph(atoms, engine.skin)]).executable.call)
+    stages = stage_shares(atoms, engine.pack([engine.graph(atoms, engine.skin)]).step.executable.call)
     operations = edge * len(graph.senders) + atom * len(atoms)
     return {
         "time": seconds,

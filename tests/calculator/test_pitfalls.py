@@ -2,11 +2,16 @@
 
 import copy
 import pickle
+import signal
+import subprocess
+import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import ase.db
 import ase.io
+import jax
 import numpy as np
 import pytest
 from ase import Atoms
@@ -16,8 +21,8 @@ from ase.calculators.fd import calculate_numerical_forces, calculate_numerical_s
 from ase.filters import FrechetCellFilter
 from ase.optimize import LBFGS
 
-from atomjit import JaxCalculator
-from atomjit.potential import memory
+from atomjit import JaxCalculator, load
+from atomjit.potential import memory, precision
 from atomjit.support.errors import StructureError, TooLargeError
 
 
@@ -217,6 +222,7 @@ def test_a_bad_structure_is_refused_by_name(potential, atoms, words):
         potential.predict([bulk("Si"), atoms])
 
 
+@pytest.mark.filterwarnings("ignore:Atoms 0")
 def test_faults_that_arise_between_neighbour_searches_are_refused(potential):
     atoms = Atoms("H2", [[0, 0, 0], [0.3, 0, 0]], calculator=JaxCalculator(potential))
     for x, words in (0.05, "Atoms 0 .* overlap"), (np.nan, "position of atom 1"):
@@ -240,3 +246,149 @@ def test_a_stated_charge_or_spin_gets_one_warning(potential, stated):
     assert len(caught) == 1
     with warnings.catch_warnings(action="error"):
         results(potential, Atoms("NaCl", PAIR, charges=[1, -1], info={"charge": 0, "multiplicity": 1}))
+
+
+def test_a_generator_that_changes_one_structure_gives_each_states_result(potential):
+    def scan():
+        atoms = bulk("Si")
+        for a in 5.2, 5.4, 5.6:
+            atoms.set_cell(bulk("Si", a=a).cell, scale_atoms=True)
+            yield atoms
+
+    expected = [results(potential, bulk("Si", a=a))["energy"] for a in (5.2, 5.4, 5.6)]
+    assert [result.energy for result in potential.predict(scan())] == pytest.approx(expected, abs=2e-5)
+
+
+def test_a_calculator_given_another_potential_keeps_nothing_of_the_first(sevennet, nequix):
+    atoms = sheared()
+    atoms.calc = JaxCalculator(sevennet)
+    atoms.get_forces()
+    atoms.calc.potential = nequix
+    assert atoms.get_potential_energy() == results(nequix, atoms)["energy"]
+    assert atoms.calc.todict()["model"] == "nequix-mp-1"
+    with pytest.raises(TypeError, match=r"atomjit\.load"):
+        atoms.calc.potential = "sevennet-0"
+
+
+def test_threads_sharing_one_calculator_get_their_own_results(sevennet):
+    structures, calculator = [bulk("Si", a=a) for a in np.linspace(5.3, 5.6, 20)], JaxCalculator(sevennet)
+    expected = [result.energy for result in sevennet.predict(structures)] * 15
+
+    def energies(atoms):
+        return calculator.get_potential_energy(atoms), calculator.calculate_properties(atoms, ["energy"])["energy"]
+
+    with ThreadPoolExecutor(8) as pool:
+        np.testing.assert_allclose(np.transpose(list(pool.map(energies, structures * 15))), [expected] * 2, atol=2e-5)
+
+
+@pytest.mark.parametrize("kernel", ["fused", pytest.param("xla", marks=pytest.mark.slow)])
+def test_a_far_atom_in_a_very_skewed_cell_has_the_usual_energy(sevennet, kernel):
+    # Lengths that binary holds exactly, so that the skewed cell is the very same lattice.
+    plain = bulk("Si", a=5.5)
+    plain.positions[1, 0] += 0.125
+    skewed = plain.copy()
+    skewed.cell = np.array([[1, 0, 0], [300, 1, 0], [0, 300, 1]]) @ plain.cell
+    skewed.positions[1] += 100_000 * plain.cell[2]
+    potential = JaxCalculator(sevennet, kernel=kernel).potential
+    assert_same(results(potential, skewed), results(potential, plain), ("energy", "forces", "stress"))
+    assert potential.predict([plain, skewed])[1].energy == pytest.approx(results(potential, plain)["energy"], abs=2e-5)
+
+
+def test_close_atoms_are_named_on_every_call_even_between_neighbour_searches(potential):
+    atoms = Atoms("H2LiCl", [[0, 3, 0], [0.74, 3, 0], [0, 0, 0], [1.2, 0, 0]], calculator=JaxCalculator(potential))
+    with warnings.catch_warnings(action="error"):
+        atoms.get_forces()
+    for x in 1.05, 0.5:
+        atoms.positions[3, 0] = x
+        with pytest.warns(UserWarning, match=rf"Atoms 2 \(Li\) and 3 \(Cl\) are only {x:.2f} Å apart"):
+            atoms.get_forces()
+    with pytest.warns(UserWarning, match=r"Structure 1: Atoms 2 .* 1 more") as caught:
+        found = potential.predict([bulk("Si"), atoms, atoms])
+    assert len(caught) == 1 and [len(result.warnings) for result in found] == [0, 1, 1]
+    with pytest.warns(UserWarning, match="Atoms 2"):
+        potential.energy_fn(atoms)
+
+
+def test_close_atoms_are_named_without_the_native_kernels_too():
+    potential = load(Path(__file__).parents[1] / "fixtures" / "format-1.atomjit", kernel="xla")
+    atoms = Atoms("H2", [[0.2, 0, 0], [2.7, 0, 0]], cell=[3, 9, 9], pbc=True)
+    for compute in lambda: potential.predict([atoms]), lambda: potential.hessian(atoms):
+        with pytest.warns(UserWarning, match=r"Atoms 0 \(H\) and 1 \(H\) are only 0.50 Å"):
+            compute()
+    assert not potential.predict([molecule("H2")])[0].warnings
+
+
+def test_hot_compressed_matter_and_short_bonds_get_no_warning(sevennet, shared):
+    structures = ase.io.read(shared / "data/dft/high-tp.extxyz.gz", ":")
+    structures += [molecule(name) for name in ("H2", "HF", "N2", "LiH")]
+    assert not any(result.warnings for result in sevennet.predict(structures))
+
+
+def test_ctrl_c_at_any_point_of_a_call_leaves_jax_as_it_was():
+    def interrupt_at(count):
+        def trace(frame, event, argument):
+            if event != "return" and next(events) == count:
+                raise KeyboardInterrupt
+            return trace
+
+        events = iter(range(10**6))
+        return trace
+
+    before = dict(jax.config.values)
+    for count in range(1000):
+        sys.settrace(interrupt_at(count))
+        try:
+            assert precision.with_jax_defaults(lambda: jax.enable_x64.value)
+            break
+        except KeyboardInterrupt:
+            assert dict(jax.config.values) == before
+        finally:
+            sys.settrace(None)
+    assert 10 < count < 999
+
+
+def test_ctrl_c_in_a_step_leaves_jax_and_the_calculator_sound(sevennet):
+    atoms = bulk("Si", cubic=True).repeat(2)
+    atoms.calc = JaxCalculator(sevennet)
+    atoms.get_forces()
+    handler = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    try:
+        for delay in np.linspace(0.001, 0.02, 10):
+            with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_VIRTUAL, delay)
+                for seed in range(1000):
+                    atoms.rattle(1e-4, seed=seed)
+                    atoms.get_forces()
+            assert not jax.enable_x64.value
+            assert atoms.get_potential_energy() == pytest.approx(sevennet.predict([atoms])[0].energy, abs=1e-4)
+    finally:
+        signal.signal(signal.SIGVTALRM, handler)
+
+
+@pytest.mark.parametrize("parent", ["constructs", "computes"])
+def test_a_forked_pool_gives_results_or_names_spawn(sevennet, parent):
+    script = """
+import multiprocessing, os, sys
+import atomjit, pytest
+from ase.build import bulk
+
+calculator = atomjit.JaxCalculator()
+if sys.argv[1] == "computes":
+    calculator.get_potential_energy(bulk("Si", a=5.41))
+
+def energy(a):
+    if a > 5.45:
+        with pytest.raises(ValueError, match="spawn"):
+            calculator.potential.hessian(bulk("Si"))
+    return (calculator if a < 5.45 else atomjit.JaxCalculator()).get_potential_energy(bulk("Si", a=a))
+
+with multiprocessing.get_context("fork").Pool(2) as pool:
+    print(*pool.map(energy, [5.4, 5.42, 5.5]), flush=True)
+if os.fork() == 0:  # unlike a pool's workers, this one runs the exit handlers
+    print(energy(5.3))
+else:
+    os.wait()
+"""
+    done = subprocess.run([sys.executable, "-c", script, parent], capture_output=True, text=True, timeout=240)
+    expected = [result.energy for result in sevennet.predict(bulk("Si", a=a) for a in (5.4, 5.42, 5.5, 5.3))]
+    assert [float(word) for word in done.stdout.split()] == pytest.approx(expected, abs=2e-5), done.stderr

@@ -21,30 +21,30 @@ def step_of_a_pair_potential(structures, dtype, spoil=None):
     capacity = choose_capacity(sum(map(len, structures)), sum(len(g.senders) for g in graphs), len(graphs), True)
     topology = build_topology(graphs, capacity)
     positions = np.resize(np.concatenate([a.positions for a in structures]), (capacity.atoms, 3))
-    cells = np.resize([a.cell.array for a in structures], (capacity.structures, 3, 3))
+    cells = np.resize([g.reduced(g.cell) for g in graphs], (capacity.structures, 3, 3))
     if spoil is not None:
         positions[spoil] = np.nan
-    kernels, lists = EdgeKernels(dtype), (topology.rows, topology.batch, topology.senders, topology.shifts)
+    kernels, lists = EdgeKernels(dtype), (topology.rows, topology.batch, topology.senders, topology.shifts, topology.z)
     with jax.enable_x64():
-        edges = kernels.measure(lists, positions, cells, CUTOFF, padding_vector(CUTOFF))
+        edges = kernels.measure(lists, positions, cells, CUTOFF, padding_vector(CUTOFF), np.full(119, 0.7))
         senders, vectors = np.asarray(edges.senders), np.asarray(edges.vectors)
         padding = senders == capacity.atoms - 1
         # Whatever a network makes of padding must not reach the results.
         gradient = np.where(padding[:, None], np.nan, (vectors**2).sum(axis=1, keepdims=True) * vectors)
         forces, virials = jax.device_get(kernels.pull(*lists[:2], edges, gradient, capacity.structures))
     assert (vectors[padding] == padding_vector(CUTOFF).astype(dtype)).all()
-    return forces, virials, float(edges.shortest)
+    return forces, virials, float(edges.clearance)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-2), ("float64", 1e-7)])
-def test_forces_virials_and_the_shortest_edge_of_a_mixed_batch(toolchains, dtype, tolerance):
+def test_forces_virials_and_the_least_clearance_of_a_mixed_batch(toolchains, dtype, tolerance):
     large = bulk("Cu", cubic=True).repeat(6)  # enough edges for two threads
     large.rattle(0.1, seed=0)
     far = bulk("NaCl", "rocksalt", a=5.6)
     far.rattle(0.2, seed=1)
     far.positions += 3000 * far.cell[0]
     structures = [molecule("CH3OH"), Atoms("Ar"), far, large]
-    forces, virials, shortest = step_of_a_pair_potential(structures, dtype)
+    forces, virials, clearance = step_of_a_pair_potential(structures, dtype)
 
     first, lengths = 0, []
     for atoms, virial in zip(structures, virials, strict=False):
@@ -56,7 +56,7 @@ def test_forces_virials_and_the_shortest_edge_of_a_mixed_batch(toolchains, dtype
         first += len(atoms)
         lengths += list(np.linalg.norm(vectors, axis=1))
     assert not forces[first:].any() and not virials[len(structures) :].any()
-    assert shortest == pytest.approx(min(lengths) ** 2, rel=1e-6)
+    assert clearance == pytest.approx(min(lengths) ** 2 - 1.4**2, rel=1e-6)
 
 
 def test_a_nan_position_spoils_its_structure_alone():

@@ -13,7 +13,7 @@ from atomjit.potential.potential import engine_of
 def fresh_engine(potential):
     """One that has met no size yet, whatever other tests have run."""
     shared = engine_of(potential)
-    return Engine(shared.program, shared.network, shared.device)
+    return Engine(shared.program, shared.network)
 
 
 def test_positions_and_cells_are_donated_to_forces_and_virials(potential):
@@ -23,10 +23,10 @@ def test_positions_and_cells_are_donated_to_forces_and_virials(potential):
         shapes = (batch.capacity.atoms, 3), (batch.capacity.structures, 3, 3)
         positions, cells = (jax.device_put(np.ones(shape), engine.device) + 0 for shape in shapes)
         addresses = positions.unsafe_buffer_pointer(), cells.unsafe_buffer_pointer()
-        result = batch.executable.call(engine.network.weights, batch.topology, positions, cells)
+        result = batch.step.executable.call(engine.network.weights, batch.step.topology, positions, cells)
     assert positions.is_deleted() and cells.is_deleted()
     assert (result.forces.unsafe_buffer_pointer(), result.virials.unsafe_buffer_pointer()) == addresses
-    assert not any(array.is_deleted() for array in jax.tree.leaves((engine.network.weights, batch.topology)))
+    assert not any(array.is_deleted() for array in jax.tree.leaves((engine.network.weights, batch.step.topology)))
 
 
 def test_md_compiles_a_handful_of_times_conserves_energy_and_leaves_the_weights_intact(potential, monkeypatch):
@@ -39,7 +39,7 @@ def test_md_compiles_a_handful_of_times_conserves_energy_and_leaves_the_weights_
     start, first = atoms.get_total_energy(), potential.predict([bulk("Si")])[0]
     VelocityVerlet(atoms, units.fs).run(2000)
     assert abs(atoms.get_total_energy() - start) < 8e-3
-    assert 1 <= len(engine._executables) <= 2
+    assert 1 <= len(engine.runner.capacities) <= 2
     for before, after in zip(weights, jax.tree.leaves(engine.network.weights), strict=True):
         np.testing.assert_array_equal(before, after)
     assert potential.predict([bulk("Si")])[0].energy == first.energy
@@ -51,7 +51,7 @@ def test_a_thousand_materials_compile_a_handful_of_times(potential, shared, monk
     calculator = JaxCalculator(potential)
     energies = [calculator.get_potential_energy(atoms) for atoms in ase.io.iread(shared / "data/wbm/sample.extxyz.gz")]
     assert len(set(energies)) == 1000
-    assert 1 <= len(engine._executables) <= 8
+    assert 1 <= len(engine.runner.capacities) <= 8
 
 
 def test_the_xla_back_end_gives_the_same_numbers(nequix):

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import atomjit
-from atomjit.program.storage import load_program, program_bytes
+from atomjit.program.storage import _checksum, load_program, program_bytes
 from atomjit.support.errors import ModelError
 
 # toys.Equivariant with random weights, and what PyTorch gave for one structure. Never regenerate these.
@@ -58,7 +58,18 @@ def test_a_flipped_bit_or_a_cut_is_refused(where, bit):
 
 def test_a_newer_format_is_refused():
     arrays = safetensors.numpy.load(FIXTURE.read_bytes()) | {"atomjit_format": np.array([2])}
-    with pytest.raises(ModelError, match=r"format version 2.*Upgrade"):
+    content = safetensors.numpy.save(arrays)
+    for newer in content, content.replace(b'"F32"', b'"Q32"'):  # the second has a type that nothing here knows
+        with pytest.raises(ModelError, match=r"format version 2.*Upgrade"):
+            load_program(newer)
+
+
+def test_an_intact_file_with_an_unknown_operator_is_not_called_damaged():
+    arrays = safetensors.numpy.load(FIXTURE.read_bytes())
+    version, _ = arrays.pop("atomjit_format"), arrays.pop("sha256")
+    arrays["program"] = np.frombuffer(arrays["program"].tobytes().replace(b'"matmul"', b'"novel"'), np.uint8)
+    arrays |= {"sha256": np.frombuffer(_checksum(arrays), np.uint8), "atomjit_format": version}
+    with pytest.raises(ModelError, match=r"intact.*novel.*Upgrade"):
         load_program(safetensors.numpy.save(arrays))
 
 

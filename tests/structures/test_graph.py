@@ -38,7 +38,8 @@ def pairs_in_ase(atoms):
 
 
 def pairs(graph):
-    return list(map(tuple, np.column_stack([graph.receivers, graph.senders, graph.shifts]).tolist()))
+    shifts = graph.shifts @ graph.reduced(np.eye(3, dtype=int))
+    return list(map(tuple, np.column_stack([graph.receivers, graph.senders, shifts]).tolist()))
 
 
 @settings(max_examples=80)
@@ -67,7 +68,7 @@ def test_real_atoms_see_exactly_their_edges_inside_the_cutoff_in_a_padded_batch(
     capacity = choose_capacity(atoms, edges, len(batch), cheap)
     topology = build_topology(graphs, capacity)
     positions = np.resize(np.concatenate([a.positions for a in batch]), (capacity.atoms, 3))
-    cells = np.resize([a.cell.array for a in batch], (capacity.structures, 3, 3))
+    cells = np.resize([graph.reduced(graph.cell) for graph in graphs], (capacity.structures, 3, 3))
     inputs, real = network_inputs(np, topology, edge_vectors(topology, positions, cells), CUTOFF)
     lengths = np.linalg.norm(inputs["edge_vec"], axis=1)
     expected = np.concatenate([neighbor_list("d", a, CUTOFF) for a in batch])

@@ -1,5 +1,8 @@
 """What the local and the remote calculator have in common. It imports neither torch nor JAX."""
 
+import os
+import threading
+import warnings
 from abc import abstractmethod
 from typing import Any
 
@@ -22,6 +25,14 @@ class ModelCalculator(BaseCalculator):
         super().__init__(parameters=parameters)
         self._model_name = model_name
         self._warned_of_charge = False
+        self._locks: dict[int, threading.RLock] = {}
+
+    def _turn(self) -> "threading.RLock":
+        """Threads take turns, as there is one `results`. One lock a process, since a fork may copy a held one."""
+        return self._locks.get(os.getpid()) or self._locks.setdefault(os.getpid(), threading.RLock())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_locks": {}}
 
     @abstractmethod
     def _predict(self, atoms: Atoms) -> Result: ...
@@ -33,7 +44,8 @@ class ModelCalculator(BaseCalculator):
         return dict(self.parameters)
 
     def reset(self) -> None:
-        self.atoms, self.results = None, {}
+        with self._turn():
+            self.atoms, self.results = None, {}
 
     def check_state(self, atoms: Atoms, tol: float = 1e-15) -> list[str]:
         """ASE's own comparison costs a tenth of a small step, and also looks at arrays that no model here reads."""
@@ -46,7 +58,8 @@ class ModelCalculator(BaseCalculator):
         if atoms is not None and not self._warned_of_charge:
             self._warned_of_charge = warn_if_charged(atoms, self._model_name)
         try:
-            return super().get_property(name, atoms, allow_calculation)
+            with self._turn():
+                return super().get_property(name, atoms, allow_calculation)
         except PropertyNotImplementedError:
             reasons = {
                 "stress": "There is no stress without three cell vectors. Give the structure a cell.",
@@ -56,16 +69,25 @@ class ModelCalculator(BaseCalculator):
                 raise PropertyNotImplementedError(reasons[name]) from None
             raise
 
+    def calculate_properties(self, atoms: Atoms, properties: Any) -> Any:
+        with self._turn():
+            return super().calculate_properties(atoms, properties)
+
     def calculate(self, atoms: Atoms | None = None, properties: Any = None, system_changes: Any = None) -> None:
-        atoms = self.atoms if atoms is None else atoms
-        if atoms is None:
-            raise StructureError("The calculator has no structure yet. Attach it with atoms.calc = calculator.")
-        self.results = {}
-        if self.check_state(atoms):
-            self.atoms = atoms.copy()
-        result = self._predict(atoms)
-        values = {**vars(result), "free_energy": result.energy}
-        self.results = {name: values[name] for name in self.implemented_properties if values[name] is not None}
+        with self._turn():
+            atoms = self.atoms if atoms is None else atoms
+            if atoms is None:
+                raise StructureError("The calculator has no structure yet. Attach it with atoms.calc = calculator.")
+            self.results = {}
+            if self.check_state(atoms):
+                self.atoms = atoms.copy()
+            if not self._warned_of_charge:
+                self._warned_of_charge = warn_if_charged(atoms, self._model_name)
+            result = self._predict(atoms)
+            for warning in result.warnings:  # before the results are kept, in case warnings are errors
+                warnings.warn(warning, stacklevel=2)
+            values = {**vars(result), "free_energy": result.energy}
+            self.results = {name: values[name] for name in self.implemented_properties if values[name] is not None}
 
 
 def _state(atoms: Atoms) -> tuple[bytes, ...]:

@@ -36,19 +36,34 @@ class JaxCalculator(ModelCalculator):
     ) -> None:
         options = {"dtype": dtype, "kernel": kernel, "device": device}
         options = {name: value for name, value in options.items() if value is not None}
-        self.potential = with_settings(model, **options) if isinstance(model, Potential) else load(model, **options)
-        super().__init__(self.potential.name, {"model": self.potential.name, "dtype": self.potential.dtype})
-        self._batch: Batch | None = None
+        potential = with_settings(model, **options) if isinstance(model, Potential) else load(model, **options)
+        super().__init__(potential.name, {})
+        self.potential = potential
+
+    @property
+    def potential(self) -> Potential:
+        """Setting another drops all that was computed with this one."""
+        return self._potential
+
+    @potential.setter
+    def potential(self, potential: Potential) -> None:
+        if not isinstance(potential, Potential):
+            raise TypeError(f"potential must be a Potential, not {type(potential).__name__}. Use atomjit.load.")
+        with self._turn():
+            self._potential, self._model_name = potential, potential.name
+            self.parameters.update(model=potential.name, dtype=potential.dtype)
+            self.reset()
 
     def reset(self) -> None:
-        super().reset()
-        self._batch = None
+        with self._turn():
+            super().reset()
+            self._batch: Batch | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_batch": None}
+        return {**super().__getstate__(), "_batch": None}
 
     def _predict(self, atoms: Atoms) -> Result:
-        engine = engine_of(self.potential)
+        engine = engine_of(self._potential)
         if self._batch is None or not _still_valid(self._batch, atoms):
             self._batch = None  # so that two neighbour lists are never held at once
             self._batch = engine.pack([engine.graph(atoms, skin=engine.skin)])
@@ -61,4 +76,4 @@ class JaxCalculator(ModelCalculator):
 def _still_valid(batch: Batch, atoms: Atoms) -> bool:
     (graph,) = batch.graphs
     same = graph.numbers.tobytes() == atoms.numbers.tobytes() and graph.pbc.tobytes() == atoms.pbc.tobytes()
-    return same and graph.covers(atoms.positions, atoms.cell.array)
+    return same and batch.process == os.getpid() and graph.covers(atoms.positions, atoms.cell.array)

@@ -41,7 +41,7 @@ def _inputs(graphs: Sequence[Graph], padded: bool) -> tuple[Counts, dict[str, np
     counts = Counts(*(size + 3 * padded for size in sizes))
     topology = build_topology(graphs, Capacity(*counts))
     positions = np.resize(np.concatenate([graph.positions for graph in graphs]), (counts.atoms, 3))
-    cells = np.resize([graph.cell for graph in graphs], (counts.structures, 3, 3))
+    cells = np.resize([graph.reduced(graph.cell) for graph in graphs], (counts.structures, 3, 3))
     return counts, network_inputs(np, topology, edge_vectors(topology, positions, cells), graphs[0].cutoff)[0]
 
 

@@ -1,13 +1,14 @@
 """From a model's name or path to a file on this machine."""
 
 import difflib
+import errno
 import hashlib
 import os
 from importlib.metadata import distribution
 from pathlib import Path
 
 from atomjit.models.catalogue import CATALOGUE, NamedModel
-from atomjit.support.cache import cache_folder
+from atomjit.support.cache import cache_folder, scratch_folder
 from atomjit.support.errors import ModelError
 from atomjit.support.extras import require
 
@@ -62,8 +63,16 @@ def _download(model: NamedModel) -> Path:
     require("torch", model.name, "torch")  # before the wait, not after it
     import pooch
 
+    def retrieve(folder: Path) -> Path:
+        return Path(pooch.retrieve(model.url, f"sha256:{model.sha256}", path.name, folder, progressbar=True))
+
     try:
-        return Path(pooch.retrieve(model.url, f"sha256:{model.sha256}", path.name, path.parent, progressbar=True))
+        try:
+            return retrieve(path.parent)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.ENOENT):  # the cache is full, or was deleted
+                raise
+            return retrieve(scratch_folder())
     except (OSError, ValueError) as error:  # ValueError is pooch's for a wrong hash
         cause = "its SHA-256 is not the published one" if "SHA256" in str(error) else error
         raise ModelError(

@@ -31,7 +31,7 @@ def _checked(program: Program, key: str | None, settings: Settings, fused: bool)
     device = settings.device
     tables = fused and settings.dtype == "float32" and device.platform in ("cpu", "gpu")
     plan = planned(program, key, tables, for_cpu=tables and device.platform == "cpu")
-    engine = Engine(program, Network(plan, settings.dtype, device, fused), device)
+    engine = Engine(program, Network(plan, settings.dtype, device, fused))
 
     def check() -> bytes:
         report = describe(engine, compare_with_probes(engine))
@@ -71,7 +71,7 @@ def assemble(program: Program, key: str | None, settings: Settings) -> tuple[Eng
 
 def with_new_probes(program: Program, device: object) -> tuple[Program, Engine]:
     """After a change of weights, take the probes' results from the unoptimised graph in float64."""
-    engine = Engine(program, Network(as_captured(program), "float64", device, fused=False), device)
+    engine = Engine(program, Network(as_captured(program), "float64", device, fused=False))
     results = [result for result in probe_results(engine, batched=True) if isinstance(result, Result)]
     if len(results) < len(program.probes):
         raise ModelError(

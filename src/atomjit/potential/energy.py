@@ -32,6 +32,7 @@ class EnergyFunction:
     topology: Topology
     positions: Array  # [atoms, 3] Å, where the list was made
     cell: Array  # [3, 3] Å
+    combination: Array  # [3, 3]; combination @ cell gives the vectors that the shifts count
     strain_of: Array  # [3, 3]; strain_of @ (a change of cell) is the strain along the periodic axes
     vectors: Array  # [edges, 3] Å, formed in float64; moves are added to these, so that float32 loses little
     inside: Array  # [edges that start inside the cutoff], for a model that cannot be padded; else None
@@ -60,7 +61,7 @@ def _energy(self: EnergyFunction, params: dict[str, Array], moves: Array, change
     atoms = len(moves)
     padded = jnp.pad(moves, ((0, 1), (0, 0)))
     vectors = self.vectors + padded[topology.senders] - padded[topology.receivers]
-    vectors += JAX.matmul(topology.shifts.astype(self.dtype), change)
+    vectors += JAX.matmul(topology.shifts.astype(self.dtype), JAX.matmul(self.combination, change))
 
     strain = JAX.matmul(self.strain_of, change)
     unstrained = moves - JAX.matmul(self.positions, strain)
@@ -95,6 +96,7 @@ def energy_function(program: Program, graph: Graph, dtype: str, device: Any) -> 
     vectors[:edges] = graph.vectors(graph.positions, graph.cell)
     inside = None if program.paddable else np.flatnonzero((vectors**2).sum(axis=1) < graph.cutoff**2)
     strain_of = np.linalg.inv(periodic_box(graph.cell, graph.pbc)) * graph.pbc
-    arrays = build_topology([graph], capacity), graph.positions, graph.cell, strain_of, vectors, inside
+    topology, combination = build_topology([graph], capacity), graph.reduced(np.eye(3))
+    arrays = topology, graph.positions, graph.cell, combination, strain_of, vectors, inside
     on_host = EnergyFunction(*arrays, output=program.output, cutoff=graph.cutoff, dtype=dtype)
     return jax.device_put(jax.tree.map(lambda array: array.astype(dtype), on_host), device)

@@ -2,33 +2,33 @@
 
 import functools
 import math
-import threading
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any
 
-import jax
 import numpy as np
 from ase import Atoms
 
-from atomjit.potential.executables import Executable, executable
+from atomjit.potential.forked import ForkedRunner
 from atomjit.potential.memory import require_memory
 from atomjit.potential.network import Network
-from atomjit.potential.step import make_step
+from atomjit.potential.runner import Runner
+from atomjit.potential.settings import is_forked
+from atomjit.potential.step import StepResult
 from atomjit.program.graph import ATOMS, Counts
 from atomjit.program.plan import has_edge_arithmetic, least_numbers_held
 from atomjit.program.program import Program
+from atomjit.structures.contacts import close_contact
 from atomjit.structures.graph import Graph, estimate_edges, find_neighbours
 from atomjit.structures.lattice import Lattice, lattice_of, volume_of
-from atomjit.structures.padding import BATCH_ATOMS, Capacity, Topology, build_topology, choose_capacity
+from atomjit.structures.padding import BATCH_ATOMS, Capacity, build_topology, choose_capacity
 from atomjit.structures.result import Result
-from atomjit.structures.validation import OVERLAP, check_atoms, overlap_error
+from atomjit.structures.validation import check_atoms
 from atomjit.support.errors import StructureError, TooLargeError
 
 _HOST_BYTES_AN_EDGE = 100  # during the neighbour search
 _MOST_EDGES = 2**31 - 1  # indices are int32
-_MOST_EXECUTABLES = 64
 _TO_VOIGT = (np.eye(9)[:, [0, 4, 8, 5, 2, 1]] + np.eye(9)[:, [0, 4, 8, 7, 6, 3]]) / 2
 
 
@@ -36,10 +36,11 @@ _TO_VOIGT = (np.eye(9)[:, [0, 4, 8, 5, 2, 1]] + np.eye(9)[:, [0, 4, 8, 7, 6, 3]]
 class Batch:
     graphs: tuple[Graph, ...]
     capacity: Capacity
-    topology: Topology  # on the device
     starts: np.ndarray  # [structures + 1], each structure's first atom
     offsets: np.ndarray  # [atoms] eV
-    executable: Executable
+    skewed: tuple[int, ...]  # the structures whose shifts count a reduced cell
+    step: Callable[[np.ndarray, np.ndarray], StepResult]
+    process: int = field(default_factory=os.getpid)  # the only one in which `step` runs
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,23 +49,34 @@ class Outputs:
     energies: np.ndarray | None  # [atoms] eV
     forces: np.ndarray  # [atoms, 3] eV/Å
     virial: np.ndarray  # [structures, 3, 3] eV; stress times volume
-    errors: dict[int, StructureError]
+    errors: dict[int, StructureError]  # by structure
+    warnings: dict[int, str]
 
 
 class Engine:
-    """Safe to share between threads. A compilation holds up only the threads that need its result."""
+    """Safe to share between threads, and to inherit through a fork."""
 
-    def __init__(self, program: Program, network: Network, device: Any) -> None:
-        self.program, self.network, self.device = program, network, device
+    def __init__(self, program: Program, network: Network) -> None:
+        self.program, self.network, self.device = program, network, network.device
         self.batch_atoms = BATCH_ATOMS
         self.batch_structures = BATCH_ATOMS if program.paddable else 1
-        self.compilations = 0
         self._energy_by_atom = network.output.shape == (ATOMS,)
         self._cheap_edges = not has_edge_arithmetic(network.output)
         # Å. An edge in the skin is nearly free if only the kernels see it.
         self.skin = 0.6 if self._cheap_edges else 0.3
-        self._executables: dict[Capacity, Executable] = {}
-        self._compiling = threading.Lock()
+        self._runners: dict[int, Runner | ForkedRunner] = {}
+
+    @property
+    def runner(self) -> Runner | ForkedRunner:
+        """This process's own."""
+        if (process := os.getpid()) not in self._runners:
+            kind = ForkedRunner if is_forked() else Runner
+            self._runners.setdefault(process, kind(self.network, self.program.cutoff, self.program.paddable))
+        return self._runners[process]
+
+    @property
+    def compilations(self) -> int:
+        return self.runner.compilations
 
     @functools.cached_property
     def _bytes_each(self) -> tuple[int, int]:
@@ -104,82 +116,54 @@ class Engine:
         wanted = choose_capacity(atoms, edges, len(graphs), self._cheap_edges)
         # A size that is compiled already serves if it wastes little, which also keeps a run from flipping between two.
         most = wanted.edges * (4 if self._cheap_edges and atoms <= 2 * BATCH_ATOMS else 1.5)
-        usable = (c for c in list(self._executables) if c[::2] == wanted[::2] and edges < c.edges <= most)
+        usable = (c for c in self.runner.capacities if c[::2] == wanted[::2] and edges < c.edges <= most)
         return min(usable, default=wanted)
-
-    def _executable(self, capacity: Capacity, topology: Topology) -> Executable:
-        if found := self._executables.get(capacity):
-            return found
-
-        def lower() -> Any:
-            shapes = (capacity.atoms, 3), (capacity.structures, 3, 3)
-            buffers = (jax.device_put(np.zeros(shape), self.device) for shape in shapes)
-            return make_step(self.network, self.program.cutoff).lower(self.network.weights, topology, *buffers)
-
-        key = repr((self.network.form, self.program.cutoff, self.program.paddable, capacity))
-        with self._compiling:
-            # A model that cannot be padded has a size for nearly every structure, which would fill the disk.
-            found, new = executable(key, self.device, lower, lasting=self.program.paddable)
-            self.compilations += new
-            self._executables[capacity] = found
-            if len(self._executables) > _MOST_EXECUTABLES:
-                del self._executables[next(iter(self._executables))]
-        return found
 
     def pack(self, graphs: Sequence[Graph]) -> Batch:
         capacity = self._capacity(graphs)
         topology = build_topology(graphs, capacity, sender_order=self.device.platform != "cpu")
         starts = topology.ptr[: len(graphs) + 1].copy()
         offsets = self.network.offsets[topology.z[: starts[-1]]]
-        topology = jax.device_put(topology, self.device)
-        found = self._executable(capacity, topology)
-        require_memory(found.working_bytes, f"A step on {starts[-1]:,} atoms", self.device)
-        return Batch(tuple(graphs), capacity, topology, starts, offsets, found)
+        skewed = tuple(k for k, graph in enumerate(graphs) if graph.combination is not None)
+        step = self.runner.bind(capacity, topology, int(starts[-1]))
+        return Batch(tuple(graphs), capacity, starts, offsets, skewed, step)
 
     def run(self, batch: Batch, positions: np.ndarray, cells: np.ndarray) -> Outputs:
         """`positions` [atoms, 3] and `cells` [structures, 3, 3] must be covered by the batch's graphs."""
         atoms, structures, starts = len(positions), len(cells), batch.starts[:-1]
         buffers = np.zeros((batch.capacity.atoms, 3)), np.zeros((batch.capacity.structures, 3, 3))
         buffers[0][:atoms], buffers[1][:structures] = positions, cells
-        try:
-            with jax.enable_x64():
-                results = batch.executable.call(self.network.weights, batch.topology, *buffers)
-                forces, virial, values = (
-                    jax.device_get(results) if self.device.platform != "cpu" else map(np.asarray, results)
-                )
-        except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error):
-                raise
-            raise TooLargeError(
-                f"{self.device} ran out of memory on {atoms:,} atoms. Use a smaller structure."
-            ) from error
+        for k in batch.skewed:
+            buffers[1][k] = batch.graphs[k].reduced(cells[k])
+        forces, virial, values = batch.step(*buffers)
         forces, virial, energies = forces[:atoms].copy(), virial[:structures].copy(), None
         if self._energy_by_atom:
             energies = values[:atoms] + batch.offsets
             energy = np.add.reduceat(energies, starts)
         else:
             energy = values[:structures].astype(float)
+        outputs = Outputs(energy, energies if self.program.per_atom else None, forces, virial, {}, {})
         # A virial is finite if its forces are.
-        sound = values.item(-1) >= OVERLAP**2 and math.isfinite(sum(energy.tolist(), forces.sum()))
-        errors = {} if sound else self._diagnose(batch, positions, cells, energy, forces)
-        return Outputs(energy, energies if self.program.per_atom else None, forces, virial, errors)
+        if not (values.item(-1) >= 0 and math.isfinite(sum(energy.tolist(), forces.sum()))):
+            self._diagnose(batch, positions, cells, outputs)
+        return outputs
 
-    def _diagnose(
-        self, batch: Batch, positions: np.ndarray, cells: np.ndarray, energy: np.ndarray, forces: np.ndarray
-    ) -> dict[int, StructureError]:
-        errors = {}
+    def _diagnose(self, batch: Batch, positions: np.ndarray, cells: np.ndarray, outputs: Outputs) -> None:
+        """Fill in the errors and warnings."""
         for k, graph in enumerate(batch.graphs):
             own = slice(*batch.starts[k : k + 2])
-            distances = np.linalg.norm(graph.vectors(positions[own], cells[k]), axis=1)
-            if (closest := distances.min(initial=np.inf)) < OVERLAP:
-                edge = distances.argmin()
-                errors[k] = overlap_error(graph.numbers, graph.senders[edge], graph.receivers[edge], closest)
-            elif not np.isfinite(energy[k] + forces[own].sum()):
-                errors[k] = StructureError(
-                    f"{self.program.name} gives no finite result for this structure, whose closest atoms are "
-                    f"{closest:.3g} Å apart. It is probably far from anything the model was trained on."
+            try:
+                contact = close_contact(graph, positions[own], cells[k])
+            except StructureError as overlap:
+                outputs.errors[k] = overlap
+                continue
+            if not np.isfinite(outputs.energy[k] + outputs.forces[own].sum()):
+                cause = contact or "It is probably far from anything the model was trained on."
+                outputs.errors[k] = StructureError(
+                    f"{self.program.name} gives no finite result for this structure. {cause}"
                 )
-        return errors
+            elif contact:
+                outputs.warnings[k] = contact
 
     def results(self, batch: Batch, positions: np.ndarray, cells: np.ndarray) -> list[Result | StructureError]:
         outputs = self.run(batch, positions, cells)
@@ -188,7 +172,8 @@ class Engine:
         for k, (first, last) in enumerate(pairwise(batch.starts.tolist())):
             energies = None if outputs.energies is None else outputs.energies[first:last].copy()
             stress = virials[k] / volume if (volume := volume_of(cells[k])) else None
-            result = Result(float(outputs.energy[k]), energies, outputs.forces[first:last].copy(), stress)
+            warnings = (outputs.warnings[k],) if k in outputs.warnings else ()
+            result = Result(float(outputs.energy[k]), energies, outputs.forces[first:last].copy(), stress, warnings)
             results.append(outputs.errors.get(k, result))
         return results
 
@@ -213,7 +198,7 @@ class Engine:
         return results
 
     def is_compiled(self, graphs: Sequence[Graph]) -> bool:
-        return all(self._capacity(group) in self._executables for group in self._groups(graphs))
+        return all(self._capacity(group) in self.runner.capacities for group in self._groups(graphs))
 
     def warm_up(self, most_atoms: int = 64) -> None:
         """Compile the sizes that small structures and batches of them need, at a solid's usual density."""

@@ -5,26 +5,19 @@ import os
 import pickle
 import platform
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
 import jax
-import jaxlib
+import numpy as np
 from jax.experimental import serialize_executable
 
-from atomjit.kernels.cpu.toolchain import CPU_FEATURES
+from atomjit.kernels.cpu.toolchain import CPU_FEATURES, target
+from atomjit.potential.precision import with_jax_defaults
 from atomjit.support.cache import cached, digest, source_version
-
-
-@contextmanager
-def jax_defaults() -> Iterator[None]:
-    """The settings that our code is written for, on this thread only, whatever the application has chosen."""
-    with jax.enable_x64(), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        yield
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +31,7 @@ _LOADED_LOCK = threading.Lock()
 
 
 def code_version() -> str:
-    return source_version("potential", "program", "structures", "kernels")
+    return digest(source_version("potential", "program", "structures", "kernels"), np.__version__)
 
 
 @functools.cache
@@ -49,8 +42,9 @@ def machine_key(device: Any) -> str:
     flags = sorted({line for line in lines if line.startswith(("flags", "Features"))})
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     environment = [os.environ.get(name) for name in ("XLA_FLAGS", "PJRT_NPROC", "NPROC")]
-    hardware = (device.client.platform_version, device.device_kind, device.id, platform.machine(), flags, CPU_FEATURES)
-    return digest(repr((jax.__version__, jaxlib.__version__, platform.python_version(), hardware, cores, environment)))
+    hardware = (device.client.platform_version, device.device_kind, device.id, flags, CPU_FEATURES)
+    # A step calls its kernels by names that depend on their target.
+    return digest(repr((jax.__version__, platform.python_version(), target(), hardware, cores, environment)))
 
 
 def executable(key: str, device: Any, lower: Callable[[], Any], lasting: bool = True) -> tuple[Executable, bool]:
@@ -69,13 +63,14 @@ def executable(key: str, device: Any, lower: Callable[[], Any], lasting: bool = 
     def serialised() -> bytes:
         return pickle.dumps((serialize_executable.serialize(compiled().call), compiled().working_bytes))
 
-    with jax_defaults():
+    def found_or_compiled() -> Executable:
         content = cached("steps", key, serialised) if lasting else None
         if content is None or compiled.cache_info().currsize:
-            result = compiled()
-        else:
-            (code, inputs, outputs), working_bytes = pickle.loads(content)
-            call = serialize_executable.deserialize_and_load(code, inputs, outputs, device.client, [device])
-            result = Executable(call, working_bytes)
+            return compiled()
+        (code, inputs, outputs), working_bytes = pickle.loads(content)
+        call = serialize_executable.deserialize_and_load(code, inputs, outputs, device.client, [device])
+        return Executable(call, working_bytes)
+
+    result = with_jax_defaults(found_or_compiled)
     with _LOADED_LOCK:
         return _LOADED.setdefault(key, result), True

@@ -9,9 +9,11 @@ import numpy as np
 from ase import Atoms
 
 from atomjit.kernels.spec import Array
-from atomjit.potential.executables import executable, jax_defaults
+from atomjit.potential.executables import executable
 from atomjit.potential.memory import require_memory
 from atomjit.potential.network import Network
+from atomjit.potential.precision import with_jax_defaults
+from atomjit.potential.settings import refuse_if_forked
 from atomjit.potential.step import counted
 from atomjit.structures.padding import Capacity, Topology, build_topology, choose_capacity, network_inputs
 from atomjit.support.errors import StructureError
@@ -44,6 +46,7 @@ def _make_rows(network: Network, cutoff: float) -> Any:
 
 def hessian_rows(potential: "Potential", atoms: Atoms, indices: Sequence[int]) -> np.ndarray:
     """[len(indices), 3, atoms, 3] eV/Å²: the rows of the Hessian that belong to these atoms."""
+    refuse_if_forked("A Hessian")
     engine, network = potential._engine, potential._exact_network
     program, device = engine.program, engine.device
     graph = engine.graph(atoms)
@@ -54,13 +57,13 @@ def hessian_rows(potential: "Potential", atoms: Atoms, indices: Sequence[int]) -
     vectors = np.ones((capacity.edges, 3), network.dtype)
     vectors[:edges] = graph.vectors(graph.positions, graph.cell)
     result = np.empty((len(indices), 3, count, 3))
-    with jax_defaults():
-        operands = (network.weights, *jax.device_put((build_topology([graph], capacity), vectors), device))
-        key = repr(("hessian", network.form, program.cutoff, program.paddable, capacity))
-        rows, _ = executable(key, device, lambda: _make_rows(network, program.cutoff).lower(*operands, np.int32(0)))
-        require_memory(rows.working_bytes, what, device)
-        for k, atom in enumerate(indices):
-            result[k] = np.asarray(rows.call(*operands, np.int32(range(count)[atom])))[:, :count]
+    topology = build_topology([graph], capacity)
+    operands = (network.weights, *with_jax_defaults(jax.device_put, (topology, vectors), device))
+    key = repr(("hessian", network.form, program.cutoff, program.paddable, capacity))
+    rows, _ = executable(key, device, lambda: _make_rows(network, program.cutoff).lower(*operands, np.int32(0)))
+    require_memory(rows.working_bytes, what, device)
+    for k, atom in enumerate(indices):
+        result[k] = np.asarray(with_jax_defaults(rows.call, *operands, np.int32(range(count)[atom])))[:, :count]
     if not np.isfinite(result).all():
         raise StructureError(
             f"{program.name} has no finite second derivatives here. Check for atoms that are too close."

@@ -1,5 +1,6 @@
 """A plan as a JAX function of its weights and a batch, with a back end chosen for each convolution."""
 
+import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from atomjit.kernels.cpu import atomwise
 from atomjit.kernels.cpu import convolution as cpu
 from atomjit.kernels.cpu.edges import EdgeKernels
 from atomjit.kernels.spec import Array, Edges
+from atomjit.potential.precision import with_jax_defaults
 from atomjit.program.evaluate import JAX, evaluate
 from atomjit.program.graph import FLOAT, Counts, Node, ordered, unflatten
 from atomjit.program.plan import Plan
@@ -51,7 +53,8 @@ class Network:
     """Weights are arguments, not part of the code, so networks with the same `form` can share executables."""
 
     def __init__(self, plan: Plan, dtype: str, device: Any, fused: bool) -> None:
-        self.output, self.dtype, self.offsets = unflatten(plan.records), dtype, plan.offsets
+        self.plan, self.dtype, self.device = plan, dtype, device
+        self.output, self.offsets = unflatten(plan.records), plan.offsets
         nodes = ordered(self.output)
         kernels = [node for node in nodes if node.op in ("convolve", "atomwise")]
         with ThreadPoolExecutor() as pool:  # the first use of each runs a compiler
@@ -60,17 +63,21 @@ class Network:
         operands = {node: kernel.operands for node, kernel in self._kernels.items()}
         operands |= {node: node.attrs["value"].astype(dtype) for node in nodes if _is_argument(node)}
         self._slots = {node: k for k, node in enumerate(operands)}
-        with jax.enable_x64():
-            self.weights = jax.device_put(list(operands.values()), device)
+        self._on_host = list(operands.values())
         self.kernel_names = [kernel.name for node, kernel in self._kernels.items() if node.op == "convolve"]
         self.atomwise_groups = len(kernels) - len(self.kernel_names)
         self.fused_on_gpu = any(name.startswith("fused GPU") for name in self.kernel_names)
         self.unfused_products = sum(node.op == "product" for node in nodes)
         self.fused = any(name.startswith("fused") for name in self.kernel_names)
         self.edge_kernels = EdgeKernels(dtype) if self.fused and not self.fused_on_gpu else None
-        layout = [(array.shape, array.dtype) for array in jax.tree.leaves(self.weights)]
+        layout = [(array.shape, array.dtype) for array in jax.tree.leaves(self._on_host)]
         wiring = [(record[:4], _form(node)) for record, node in zip(plan.records, nodes, strict=True)]
         self.form = digest(repr((dtype, self.kernel_names, layout, wiring)))
+
+    @functools.cached_property
+    def weights(self) -> list:
+        """On the device from their first use, which a forked process never makes."""
+        return with_jax_defaults(jax.device_put, self._on_host, self.device)
 
     def __call__(self, weights: list, inputs: dict[str, Array], topology: Topology) -> Array:
         senders, receivers = inputs["edge_index"]

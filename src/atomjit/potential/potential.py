@@ -3,6 +3,7 @@
 import functools
 import os
 import threading
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import islice
@@ -17,13 +18,16 @@ from ase.data import chemical_symbols
 from atomjit.potential.assemble import assemble, planned, with_new_probes
 from atomjit.potential.energy import SKIN, EnergyFunction, energy_function
 from atomjit.potential.engine import Engine
+from atomjit.potential.fingerprint import fingerprint_of
 from atomjit.potential.hessian import hessian_rows
 from atomjit.potential.network import Network
+from atomjit.potential.precision import with_jax_defaults
 from atomjit.potential.report import Report
-from atomjit.potential.settings import Settings
+from atomjit.potential.settings import Settings, device_name, refuse_if_forked
 from atomjit.program.program import Program
 from atomjit.program.storage import load_program, program_bytes, save_program
-from atomjit.structures.graph import find_neighbours
+from atomjit.structures.contacts import close_contact
+from atomjit.structures.graph import Graph, find_neighbours
 from atomjit.structures.lattice import lattice_of
 from atomjit.structures.result import Result
 from atomjit.structures.validation import warn_if_charged
@@ -66,36 +70,43 @@ class Potential:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """A hash of the cutoff, the elements and the weights."""
-        weights = sorted(digest(weight.astype(np.float32).tobytes()) for weight in self._program.weights.values())
-        return digest(repr((self.cutoff, self.elements)), *weights)
+        """A hash of the weights and of what the model computes, so it tells heads and buffers apart too."""
+        return fingerprint_of(self._program)
 
     @property
     def params(self) -> dict[str, jax.Array]:
         """A fresh copy of the weights, by their names in the PyTorch module."""
-        with jax.enable_x64():
-            return jax.device_put(
-                {k: w.astype(self.dtype) for k, w in self._program.weights.items()}, self._settings.device
-            )
+        refuse_if_forked("params")
+        weights = {name: weight.astype(self.dtype) for name, weight in self._program.weights.items()}
+        return with_jax_defaults(jax.device_put, weights, self._settings.device)
 
     def predict(self, structures: Iterable[Atoms]) -> list[Result]:
-        """Results in order, each with `energy`, `energies`, `forces` and `stress`. Small structures run in batches."""
+        """Results in order, each with `energy`, `energies`, `forces`, `stress` and `warnings`.
+
+        Small structures run in batches.
+        """
         if isinstance(structures, Atoms):
             raise TypeError("predict takes a list of structures. For one, use potential.predict([atoms])[0].")
         results: list[Result] = []
-        remaining, warned = iter(structures), False
-        while chunk := list(islice(remaining, _STRUCTURES_AT_ONCE)):
+        remaining, warned = enumerate(structures), False
+        while True:
             graphs = []
-            for index, atoms in enumerate(chunk, len(results)):
+            # Each is copied into its graph before the next is asked for, which may be the same object, changed.
+            for index, atoms in islice(remaining, _STRUCTURES_AT_ONCE):
                 try:
                     graphs.append(self._engine.graph(atoms))
                 except StructureError as error:
                     raise type(error)(f"Structure {index}: {error}") from None
                 warned = warned or warn_if_charged(atoms, self.name)
+            if not graphs:
+                break
             for result in self._engine.evaluate(graphs):
                 if isinstance(result, StructureError):
                     raise type(result)(f"Structure {len(results)}: {result}")
                 results.append(result)
+        if doubtful := [index for index, result in enumerate(results) if result.warnings]:
+            others = f" {len(doubtful) - 1} more of the results have `warnings`." if doubtful[1:] else ""
+            warnings.warn(f"Structure {doubtful[0]}: {' '.join(results[doubtful[0]].warnings)}{others}", stacklevel=2)
         return results
 
     def with_params(self, params: Mapping[str, Any]) -> "Potential":
@@ -120,9 +131,10 @@ class Potential:
 
     def energy_fn(self, atoms: Atoms) -> EnergyFunction:
         """A pytree, called as `energy(params, positions, cell=None)`, that any JAX transformation can take."""
+        refuse_if_forked("energy_fn")
         self._engine.check(atoms)
-        warn_if_charged(atoms, self.name)
         graph = find_neighbours(atoms, lattice_of(atoms.cell.array, atoms.pbc, len(atoms)), self.cutoff, SKIN)
+        self._warn_of(atoms, graph)
         return energy_function(self._program, graph, self.dtype, self._settings.device)
 
     @functools.cached_property
@@ -134,8 +146,13 @@ class Potential:
     def hessian(self, atoms: Atoms) -> np.ndarray:
         """The exact second derivatives of the energy, (3N, 3N) in eV/Å², ordered x, y, z within each atom."""
         rows = hessian_rows(self, atoms, range(len(atoms)))
-        warn_if_charged(atoms, self.name)
+        self._warn_of(atoms, self._engine.graph(atoms))
         return rows.reshape(3 * len(atoms), -1)
+
+    def _warn_of(self, atoms: Atoms, graph: Graph) -> None:
+        warn_if_charged(atoms, self.name)
+        if contact := close_contact(graph, graph.positions, graph.cell):
+            warnings.warn(contact, stacklevel=3)
 
     def save(self, path: str | os.PathLike) -> None:
         """Write one file that `atomjit.load` opens without torch."""
@@ -149,7 +166,7 @@ class Potential:
 
     def __reduce__(self) -> tuple:
         settings = self._settings
-        return _unpickle, (program_bytes(self._program), settings.dtype, settings.kernel, settings.device_name)
+        return _unpickle, (program_bytes(self._program), settings.dtype, settings.kernel, device_name(settings.device))
 
 
 def _unpickle(content: bytes, dtype: str, kernel: str, device: str) -> Potential:

@@ -1,5 +1,7 @@
 """The options that say how a program is run."""
 
+import functools
+import os
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -22,13 +24,31 @@ class Settings:
     def parse(cls, dtype: Any, kernel: str, device: Any) -> "Settings":
         if kernel not in KERNELS:
             raise ModelError(f"kernel must be one of {', '.join(map(repr, KERNELS))}, not {kernel!r}.")
-        return cls(_dtype(dtype), kernel, _device(device))
+        return cls(_dtype(dtype), kernel, find_device(device))
 
-    @property
-    def device_name(self) -> str:
-        """A name that `parse` reads back, in any process."""
-        platform = "cuda" if self.device.platform == "gpu" else self.device.platform
-        return f"{platform}:{jax.local_devices(backend=self.device.platform).index(self.device)}"
+
+def device_name(device: Any) -> str:
+    """A name that `find_device` reads back, in any process."""
+    platform = "cuda" if device.platform == "gpu" else device.platform
+    return f"{platform}:{jax.local_devices(backend=device.platform).index(device)}"
+
+
+@functools.cache
+def _first_user() -> int:
+    return os.getpid()
+
+
+def is_forked() -> bool:
+    """Whether this process was forked after JAX's runtime had started. Running anything on it would then hang."""
+    return _first_user() != os.getpid()
+
+
+def refuse_if_forked(what: str) -> None:
+    if is_forked():
+        raise ModelError(
+            f"{what} needs JAX, which hangs in a process forked after a model was loaded. Start the workers with "
+            'multiprocessing.get_context("spawn"), or before loading any model.'
+        )
 
 
 def _dtype(dtype: Any) -> str:
@@ -38,7 +58,8 @@ def _dtype(dtype: Any) -> str:
     return name
 
 
-def _device(device: Any) -> Any:
+def find_device(device: Any) -> Any:
+    _first_user()  # asking for a device starts the runtime
     if device is None:
         device = jax.config.values["jax_default_device"] or jax.local_devices()[0]
     if isinstance(device, jax.Device):

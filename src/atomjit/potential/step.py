@@ -9,13 +9,14 @@ from atomjit.kernels import gpu
 from atomjit.kernels.spec import Array
 from atomjit.potential.network import Network
 from atomjit.program.graph import ATOMS
+from atomjit.structures.contacts import CORE_RADII
 from atomjit.structures.padding import Topology, edge_vectors, is_padded, named_inputs, network_inputs, padding_vector
 
 
 class StepResult(NamedTuple):
     forces: Array  # [atoms, 3] float64, in the donated buffer of the positions
     virials: Array  # [structures, 3, 3] float64, in the donated buffer of the cells
-    energies: Array  # for each atom or structure, without the elements' offsets; then the shortest edge, squared
+    energies: Array  # for each atom or structure, without the elements' offsets; then a number below 0 if cores touch
 
 
 def counted(network: Network, topology: Topology, energies: Array) -> Array:
@@ -49,12 +50,12 @@ def make_step(network: Network, cutoff: float) -> jax.stages.Wrapped:
     def step(weights: list, topology: Topology, positions: Array, cells: Array) -> StepResult:
         if (kernels := network.edge_kernels) is None or not is_padded(topology):
             return without_edge_kernels(weights, topology, positions, cells)
-        lists = topology.rows, topology.batch, topology.senders, topology.shifts
-        edges = kernels.measure(lists, positions, cells, cutoff, padding_vector(cutoff))
+        lists = topology.rows, topology.batch, topology.senders, topology.shifts, topology.z
+        edges = kernels.measure(lists, positions, cells, cutoff, padding_vector(cutoff), CORE_RADII)
         inputs = named_inputs(jnp, topology, edges.senders, edges.vectors)
         energies, gradient = _differentiate(network, weights, topology, inputs)
         forces, virials = kernels.pull(topology.rows, topology.batch, edges, gradient, len(cells))
-        return StepResult(forces, virials, jnp.append(energies, edges.shortest))
+        return StepResult(forces, virials, jnp.append(energies, edges.clearance))
 
     def without_edge_kernels(weights: list, topology: Topology, positions: Array, cells: Array) -> StepResult:
         # Vectors are formed in float64 and only then cast, so a structure far from the origin loses nothing.
@@ -67,8 +68,10 @@ def make_step(network: Network, cutoff: float) -> jax.stages.Wrapped:
         # One gradient gives both: it pulls on each edge's two atoms, and its moment is the virial.
         moments = (vectors[:, :, None] * gradient[:, None, :]).reshape(-1, 9)
         forces, virials = (_sum_in_order if network.fused_on_gpu else _scatter)(topology, gradient, moments)
-        shortest = (vectors**2).sum(axis=1).min(initial=cutoff**2)
-        return StepResult(forces, virials.reshape(cells.shape), jnp.append(energies, shortest))
+        radii = jnp.asarray(CORE_RADII, network.dtype)[topology.z]
+        cores = radii[topology.senders] + radii[topology.receivers]
+        clearance = ((vectors**2).sum(axis=1) - cores**2).min(initial=0, where=real)
+        return StepResult(forces, virials.reshape(cells.shape), jnp.append(energies, clearance))
 
     options = gpu.COMPILER_OPTIONS if network.fused_on_gpu else None
     return jax.jit(step, donate_argnames=("positions", "cells"), keep_unused=True, compiler_options=options)

@@ -51,25 +51,37 @@ def load_program(source: str | os.PathLike | bytes) -> Program:
     label = "The model" if isinstance(source, bytes) else str(source)
     content = source if isinstance(source, bytes) else Path(source).read_bytes()
     try:
-        arrays = safetensors.numpy.load(content)
-        version = arrays.pop("atomjit_format").item()
-        if version > FORMAT_VERSION:
+        # The version is read first and alone: a later format may hold arrays of types that are unknown here.
+        if (version := _version(content)) > FORMAT_VERSION:
             raise ModelError(
                 f"{label} has format version {version}, and this atomjit reads up to {FORMAT_VERSION}. Upgrade atomjit."
             )
-        if version < 1 or arrays.pop("sha256").tobytes() != _checksum(arrays):
+        arrays = safetensors.numpy.load(content)
+        if arrays.pop("atomjit_format").item() < 1 or arrays.pop("sha256").tobytes() != _checksum(arrays):
             raise ValueError("its checksum does not match")
-        values = _decode(json.loads(arrays["program"].tobytes()), arrays)
-        records = [Record(*record) for record in values.pop("nodes")]
-        if unknown := {record.op for record in records} - OPERATORS:
-            raise ValueError(f"it uses unknown operators {sorted(unknown)}")
-        return Program(**values, output=unflatten(records))
     except ModelError:
         raise
     except (SafetensorError, LookupError, TypeError, ValueError) as error:
         raise ModelError(
             f"{label} is damaged, or is not an atomjit export ({error}). Copy it again, or export the model again."
         ) from error
+    try:
+        values = _decode(json.loads(arrays["program"].tobytes()), arrays)
+        records = [Record(*record) for record in values.pop("nodes")]
+        if unknown := {record.op for record in records} - OPERATORS:
+            raise ValueError(f"the operators {sorted(unknown)}")
+        return Program(**values, output=unflatten(records))
+    except (LookupError, TypeError, ValueError) as error:
+        raise ModelError(
+            f"{label} is intact, but holds what this atomjit does not know ({error}), so a newer one made it. "
+            "Upgrade atomjit."
+        ) from error
+
+
+def _version(content: bytes) -> int:
+    data = 8 + int.from_bytes(content[:8], "little")
+    start, end = json.loads(content[8:data])["atomjit_format"]["data_offsets"]
+    return int.from_bytes(content[data + start : data + end][:8], "little", signed=True)
 
 
 def _checksum(arrays: dict[str, np.ndarray]) -> bytes:

@@ -20,12 +20,17 @@ class Graph:
     cell: np.ndarray  # [3, 3] Å
     pbc: np.ndarray  # [3]
     # Every pair within cutoff + skin, both ways, sorted by receiver.
-    # An edge's vector is positions[sender] - positions[receiver] + shift @ cell.
+    # An edge's vector is positions[sender] - positions[receiver] + shift @ reduced(cell).
     senders: np.ndarray  # [edges] int32
     receivers: np.ndarray  # [edges] int32
     shifts: np.ndarray  # [edges, 3] int32
     cutoff: float  # Å
     skin: float  # Å
+    combination: np.ndarray | None  # as in Lattice
+
+    def reduced(self, cell: np.ndarray) -> np.ndarray:
+        """The short vectors that shifts count. Along a skewed cell's own, they could overflow and would lose digits."""
+        return cell if self.combination is None else self.combination @ cell
 
     def covers(self, positions: np.ndarray, cell: np.ndarray) -> bool:
         """Whether the list still holds every pair within the cutoff. NaN gives False."""
@@ -40,7 +45,7 @@ class Graph:
         return bool(2 * farthest <= least_stretch * (self.cutoff + self.skin) - self.cutoff)
 
     def vectors(self, positions: np.ndarray, cell: np.ndarray) -> np.ndarray:
-        return positions[self.senders] - positions[self.receivers] + self.shifts @ cell
+        return positions[self.senders] - positions[self.receivers] + self.shifts @ self.reduced(cell)
 
 
 def estimate_edges(positions: np.ndarray, lattice: Lattice, radius: float) -> int:
@@ -78,8 +83,6 @@ def find_neighbours(atoms: Atoms, lattice: Lattice, cutoff: float, skin: float) 
     pairs, shifts, distances = search.compute(points, box, True, "PSd", copy=False)
     if len(distances) and distances[closest := distances.argmin()] < OVERLAP:
         raise overlap_error(atoms.numbers, pairs[closest, 0], pairs[closest, 1], distances[closest])
-    shifts = shifts if lattice.combination is None else shifts @ lattice.combination
     senders, receivers, shifts = (np.array(array, np.int32) for array in (pairs[:, 1], pairs[:, 0], shifts))
-    return Graph(
-        atoms.numbers.copy(), positions, atoms.cell.array.copy(), pbc, senders, receivers, shifts, cutoff, skin
-    )
+    structure = atoms.numbers.copy(), positions, atoms.cell.array.copy(), pbc
+    return Graph(*structure, senders, receivers, shifts, cutoff, skin, lattice.combination)

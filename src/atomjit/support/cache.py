@@ -2,20 +2,31 @@
 
 An entry is `<kind>/<hash of its key>/<hash of its content>`, renamed into place whole, so a reader sees a complete
 entry or none, and can tell a damaged one. Entries hold native code, so only the owner's (or root's) are trusted.
+The cache only saves time: whatever goes wrong with it, the caller gets what it asked for.
 """
 
+import errno
 import functools
 import hashlib
 import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Literal, TypeVar, get_args
 
-from filelock import FileLock
+from filelock import SoftFileLease
 from platformdirs import user_cache_path
 
+Kind = Literal["programs", "plans", "kernels", "checks", "steps"]
+Opened = TypeVar("Opened")
+
+_DEFAULT_GB = 2
+_LEASE_SECONDS = 10
+_HASH = "[0-9a-f]" * 32
 _PACKAGE = Path(__file__).parents[1]
 _WRITABLE_BY_OTHERS = 0o022
 
@@ -45,62 +56,138 @@ def _is_private(path: Path) -> bool:
 
 
 @functools.cache
+def _say_once(message: str) -> None:
+    print(f"atomjit: {message}", file=sys.stderr)
+
+
+def _say_not_kept(reason: object) -> None:
+    _say_once(f"{_root()} cannot keep this run's compilations ({reason}). Set ATOMJIT_CACHE to a folder that can.")
+
+
+def _private_folder(path: Path) -> Path:
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not (_is_private(path) and os.access(path, os.W_OK)):
+        raise PermissionError(errno.EACCES, "It is not a private, writable folder")
+    return path
+
+
+@functools.cache
 def _scratch() -> tempfile.TemporaryDirectory:
-    print(
-        f"atomjit: {_root()} is not a private, writable folder, so this run's compilations will not be kept. "
-        "Set ATOMJIT_CACHE to one that is.",
-        file=sys.stderr,
-    )
     return tempfile.TemporaryDirectory(prefix="atomjit-")
 
 
+def scratch_folder() -> Path:
+    """For what the cache cannot hold. It lasts as long as this process."""
+    return _private_folder(Path(_scratch().name))
+
+
 def cache_folder(kind: str) -> Path:
-    """A folder that only this user can write to: the lasting one if possible, else one for this process."""
-    folder = _root() / kind
+    """For files that are never evicted: a lasting folder that only this user can write to, or else the scratch one."""
     try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if _is_private(folder) and os.access(folder, os.W_OK):
-            return folder
-    except OSError:
-        pass
-    folder = Path(_scratch().name) / kind
-    folder.mkdir(mode=0o700, exist_ok=True)
-    return folder
+        return _private_folder(_root() / kind)
+    except OSError as error:
+        _say_not_kept(error.strerror)
+        return scratch_folder()
 
 
 def _intact(entry: Path) -> tuple[Path, bytes] | None:
-    try:
-        for path in entry.glob("?" * 32):
+    with suppress(OSError):
+        for path in entry.glob(_HASH):
             if all(map(_is_private, (path, entry, entry.parent))) and digest(content := path.read_bytes()) == path.name:
+                with suppress(OSError):  # a read-only cache is still read
+                    os.utime(path)
                 return path, content
-    except OSError:
-        pass
     return None
 
 
-def _entry(kind: str, key: str, build: Callable[[], bytes]) -> tuple[Path, bytes]:
-    name = digest(key)
-    if found := _intact(_root() / kind / name):
-        return found
-    entry = cache_folder(kind) / name
+def _make_entry(entry: Path) -> None:
+    _private_folder(entry.parent)
     if entry.exists() and not _is_private(entry):
         shutil.rmtree(entry)
-    entry.mkdir(mode=0o700, exist_ok=True)
-    with FileLock(entry / "lock"):
+    _private_folder(entry)
+
+
+@contextmanager
+def _building(entry: Path) -> Iterator[None]:
+    """Wait for another builder while it shows signs of life. This only saves work, so it may fail.
+
+    A lease needs no `flock`, which many cluster file systems lack, and lapses when its holder is suspended.
+    """
+    lease = SoftFileLease(entry / "lease", lease_duration=_LEASE_SECONDS, heartbeat_interval=1)
+    with suppress(OSError):
+        _make_entry(entry)
+        lease.acquire()
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            lease.release()
+
+
+def _store(entry: Path, content: bytes) -> Path | None:
+    partial = entry / f"{uuid.uuid4()}.partial"
+    try:
+        _evict(_limit() - len(content))
+        _make_entry(entry)  # again, in case the cache was deleted meanwhile
+        partial.touch(mode=0o600)
+        partial.write_bytes(content)
+        return partial.replace(entry / digest(content))
+    except OSError as error:
+        with suppress(OSError):
+            partial.unlink()
+        _say_not_kept(error.strerror or error)
+        return None
+
+
+def _limit() -> float:
+    """In bytes."""
+    text = os.environ.get("ATOMJIT_CACHE_GB") or _DEFAULT_GB
+    with suppress(ValueError):
+        if float(text) >= 0:
+            return float(text) * 1e9
+    _say_once(f"ATOMJIT_CACHE_GB must be a number such as 0.5, not {text!r}. Using {_DEFAULT_GB}.")
+    return _DEFAULT_GB * 1e9
+
+
+def _evict(room: float) -> None:
+    """Drop the least recently used entries until the rest fit. Nothing but our own files is ever looked at."""
+    files = []
+    for path in (path for kind in get_args(Kind) for path in _root().glob(f"{kind}/{_HASH}/*")):
+        with suppress(OSError):  # another process may be evicting too
+            status = path.stat()
+            if path.name != "lease":
+                files.append((status.st_mtime_ns, status.st_size, path))
+    for _, size, path in sorted(files, reverse=True):
+        room -= size
+        if room < 0:
+            with suppress(OSError):
+                path.unlink()
+                path.parent.rmdir()
+
+
+def _entry(kind: Kind, key: str, build: Callable[[], bytes]) -> tuple[Path | None, bytes]:
+    entry = _root() / kind / digest(key)
+    if found := _intact(entry):
+        return found
+    with _building(entry):
         if found := _intact(entry):
             return found
         content = build()
-        partial = entry / "partial"
-        partial.touch(mode=0o600)
-        partial.write_bytes(content)
-        return partial.replace(entry / digest(content)), content
+        return _store(entry, content), content
 
 
-def cached(kind: str, key: str, build: Callable[[], bytes]) -> bytes:
+def cached(kind: Kind, key: str, build: Callable[[], bytes]) -> bytes:
     """The bytes stored under `key`, built once however many processes ask at the same time."""
     return _entry(kind, key, build)[1]
 
 
-def cached_file(kind: str, key: str, build: Callable[[], bytes]) -> Path:
+def open_cached(kind: Kind, key: str, build: Callable[[], bytes], open_path: Callable[[str], Opened]) -> Opened:
     """As `cached`, for content that must be opened by path."""
-    return _entry(kind, key, build)[0]
+    path, content = _entry(kind, key, build)
+    if path is not None:
+        with suppress(OSError):  # it may have gone since, or lie on a disk that allows no programs
+            return open_path(str(path))
+    with tempfile.NamedTemporaryFile(prefix=f"atomjit-{digest(content)}-") as copy:
+        copy.write(content)
+        copy.flush()
+        return open_path(copy.name)

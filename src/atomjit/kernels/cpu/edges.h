@@ -5,12 +5,12 @@ enum { EDGES_AN_ITEM = 1 << 15 };  // fewer are not worth waking a thread for
 typedef struct {
   Team team;
   long atoms;  // without the dummy, whose index this also is
-  const int *rows, *owners, *senders, *shifts;
+  const int *rows, *owners, *senders, *shifts, *numbers;
   const double *positions, *cells;
-  const real *filler, *cutoff_squared;
+  const real *filler, *cutoff_squared, *radii;
   int* kept;
   real* vectors;
-  _Atomic real* shortest;
+  _Atomic real* clearance;
 } Job;
 
 static void fill(const Job* job, long first, long last) {
@@ -20,10 +20,10 @@ static void fill(const Job* job, long first, long last) {
   }
 }
 
-// An atom's edges inside the cutoff come first in its row, in their old order. Returns the shortest, squared.
+// An atom's edges inside the cutoff come first in its row, in their old order. Returns their least clearance.
 static real measure_row(const Job* job, long atom) {
   const double *cell = job->cells + 9 * job->owners[atom], *here = job->positions + 3 * atom;
-  real limit = *job->cutoff_squared, shortest = limit;
+  real limit = *job->cutoff_squared, clearance = 0, radius = job->radii[job->numbers[atom]];
   long n = job->rows[atom], end = job->rows[atom + 1];
   for (long e = n; e < end; e++) {
     const int* shift = job->shifts + 3 * e;
@@ -34,21 +34,22 @@ static real measure_row(const Job* job, long atom) {
     real squared = v[0] * v[0] + v[1] * v[1] + v[2] * v[2];
     for (int k = 0; k < 3; k++) job->vectors[3 * n + k] = v[k];
     job->kept[n] = job->senders[e];
-    shortest = MIN(squared, shortest);
+    real cores = radius + job->radii[job->numbers[job->senders[e]]];
+    clearance = MIN(squared - cores * cores, clearance);
     n += !(squared >= limit);  // a NaN counts as inside, and spoils the result instead of vanishing
   }
   fill(job, n, end);
-  return shortest;
+  return clearance;
 }
 
 static void do_item(Team* team, long item) {
   Job* job = (Job*)team;
-  real seen = *job->shortest, shortest = seen;
+  real seen = *job->clearance, clearance = seen;
   for (long atom = job->atoms * item / team->items; atom < job->atoms * (item + 1) / team->items; atom++) {
     real own = measure_row(job, atom);
-    shortest = MIN(own, shortest);
+    clearance = MIN(own, clearance);
   }
-  while (shortest < seen && !atomic_compare_exchange_weak(job->shortest, &seen, shortest)) {}
+  while (clearance < seen && !atomic_compare_exchange_weak(job->clearance, &seen, clearance)) {}
 }
 
 static int measure(XLA_FFI_CallFrame* frame) {
@@ -56,12 +57,13 @@ static int measure(XLA_FFI_CallFrame* frame) {
   if (!job) return 0;
   XLA_FFI_Buffer **in = (XLA_FFI_Buffer**)frame->args.args, **out = (XLA_FFI_Buffer**)frame->rets.rets;
   job->atoms = (*in)->dims[0] - 1, job->rows = NEXT(in);
-  job->owners = NEXT(in), job->senders = NEXT(in), job->shifts = NEXT(in);
+  job->owners = NEXT(in), job->senders = NEXT(in), job->shifts = NEXT(in), job->numbers = NEXT(in);
   job->positions = NEXT(in), job->cells = NEXT(in), job->filler = NEXT(in), job->cutoff_squared = NEXT(in);
+  job->radii = NEXT(in);
   long slots = (*out)->dims[0], edges = job->rows[job->atoms], threads = pool_size(frame);
-  job->kept = NEXT(out), job->vectors = NEXT(out), job->shortest = NEXT(out);
+  job->kept = NEXT(out), job->vectors = NEXT(out), job->clearance = NEXT(out);
   fill(job, edges, slots);
-  *job->shortest = *job->cutoff_squared;
+  *job->clearance = 0;
   job->team.do_item = do_item;
   job->team.items = edges / EDGES_AN_ITEM + 1;
   return share_out(frame, &job->team, MIN(threads, job->team.items));

@@ -14,7 +14,7 @@ class Measured(NamedTuple):
 
     senders: Array  # [edges] int32
     vectors: Array  # [edges, 3] Å
-    shortest: Array  # Å², at most the cutoff's square
+    clearance: Array  # Å², the least of an edge's length squared less the square of its atoms' summed radii; at most 0
 
 
 class EdgeKernels:
@@ -26,17 +26,21 @@ class EdgeKernels:
 
     def measure(
         self,
-        lists: tuple[Array, Array, Array, Array],
+        lists: tuple[Array, ...],
         positions: Array,
         cells: Array,
         cutoff: float,
         filler: np.ndarray,
+        radii: np.ndarray,
     ) -> Measured:
-        """`lists` is rows, owners, senders and shifts. `filler` is the vector that edges outside the cutoff get."""
+        """`lists` is rows, owners, senders, shifts and atomic numbers, by which `radii` is indexed.
+
+        `filler` is the vector that edges outside the cutoff get.
+        """
         edges = len(lists[2])
         shapes = ((edges,), "int32"), ((edges, 3), self._dtype), ((), self._dtype)
         results = [jax.ShapeDtypeStruct(*shape) for shape in shapes]
-        constants = filler.astype(self._dtype), np.array(cutoff**2, self._dtype)
+        constants = filler.astype(self._dtype), np.array(cutoff**2, self._dtype), radii.astype(self._dtype)
         return Measured(*call(self._name, "forward", results, lists, positions, cells, constants))
 
     def pull(self, rows: Array, owners: Array, measured: Measured, gradient: Array, structures: int) -> list[Array]:

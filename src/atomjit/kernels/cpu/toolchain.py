@@ -18,7 +18,7 @@ import jaxlib
 import numpy as np
 from numpy._core._multiarray_umath import __cpu_features__ as CPU_FEATURES
 
-from atomjit.support.cache import cached_file, digest
+from atomjit.support.cache import digest, open_cached
 from atomjit.support.errors import ModelError
 
 _FLAGS = ("-std=gnu11", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-w", "-shared", "-fPIC", "-pthread")
@@ -95,16 +95,21 @@ def _compile(source: str) -> bytes:
     )
 
 
+def target() -> tuple[str, ...]:
+    """All that a compiled kernel depends on besides its source."""
+    return sys.platform, platform.machine(), *platform.libc_ver(), jaxlib.__version__, *_FLAGS, *_instruction_set()[0]
+
+
 @functools.cache
 def register(kind: str, source: str) -> str:
     """Return the name under which `<name>_forward` and `<name>_backward` can be called."""
-    machine = (sys.platform, platform.machine(), *platform.libc_ver(), jaxlib.__version__)
-    key = digest(source, *machine, *_FLAGS, *_instruction_set()[0])
-    path = cached_file("kernels", key, lambda: _compile(source))
+    key = digest(source, *target())
     try:
-        library = ctypes.CDLL(str(path))
+        library = open_cached("kernels", key, lambda: _compile(source), ctypes.CDLL)
     except OSError as error:
-        raise ModelError(f"Cannot load the fused kernel ({error}). Set ATOMJIT_CACHE to another disk.") from error
+        raise ModelError(
+            f"Cannot build or load the fused kernel ({error}). Set TMPDIR to a disk that has room and allows programs."
+        ) from error
     for direction in ("forward", "backward"):
         jax.ffi.register_ffi_target(f"atomjit_{kind}_{key}_{direction}", jax.ffi.pycapsule(getattr(library, direction)))
     return f"atomjit_{kind}_{key}"

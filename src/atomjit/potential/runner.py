@@ -1,0 +1,78 @@
+"""A network's compiled steps on its device. No other part of a step touches JAX's runtime."""
+
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from atomjit.potential.executables import Executable, executable
+from atomjit.potential.memory import require_memory
+from atomjit.potential.network import Network
+from atomjit.potential.precision import with_jax_defaults
+from atomjit.potential.step import StepResult, make_step
+from atomjit.structures.padding import Capacity, Topology
+from atomjit.support.errors import TooLargeError
+
+_MOST_EXECUTABLES = 64
+
+
+@dataclass(frozen=True, eq=False)
+class BoundStep:
+    """A step with its neighbour list on the device. It takes and gives padded NumPy arrays."""
+
+    executable: Executable
+    network: Network
+    topology: Topology
+
+    def __call__(self, positions: np.ndarray, cells: np.ndarray) -> StepResult:
+        device = self.network.device
+        try:
+            results = with_jax_defaults(self.executable.call, self.network.weights, self.topology, positions, cells)
+            return StepResult(*map(np.asarray, results)) if device.platform == "cpu" else jax.device_get(results)
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            raise TooLargeError(
+                f"{device} ran out of memory on about {len(positions):,} atoms. Use a smaller structure."
+            ) from error
+
+
+class Runner:
+    """Safe to share between threads. A compilation holds up only the threads that need its result."""
+
+    def __init__(self, network: Network, cutoff: float, paddable: bool) -> None:
+        self._network, self._cutoff, self._paddable = network, cutoff, paddable
+        self._executables: dict[Capacity, Executable] = {}
+        self._compiling = threading.Lock()
+        self.compilations = 0
+
+    @property
+    def capacities(self) -> list[Capacity]:
+        """The sizes that are ready to run."""
+        return list(self._executables)
+
+    def bind(self, capacity: Capacity, topology: Topology, atoms: int) -> BoundStep:
+        topology = jax.device_put(topology, self._network.device)
+        found = self._executables.get(capacity) or self._compile(capacity, topology)
+        require_memory(found.working_bytes, f"A step on {atoms:,} atoms", self._network.device)
+        return BoundStep(found, self._network, topology)
+
+    def _compile(self, capacity: Capacity, topology: Topology) -> Executable:
+        network = self._network
+
+        def lower() -> Any:
+            shapes = (capacity.atoms, 3), (capacity.structures, 3, 3)
+            buffers = (jax.device_put(np.zeros(shape), network.device) for shape in shapes)
+            return make_step(network, self._cutoff).lower(network.weights, topology, *buffers)
+
+        key = repr((network.form, self._cutoff, self._paddable, capacity))
+        with self._compiling:
+            # A model that cannot be padded has a size for nearly every structure, which would flood the cache.
+            found, new = executable(key, network.device, lower, lasting=self._paddable)
+            self.compilations += new
+            self._executables[capacity] = found
+            if len(self._executables) > _MOST_EXECUTABLES:
+                del self._executables[next(iter(self._executables))]
+        return found
