@@ -389,6 +389,6 @@ if os.fork() == 0:  # unlike a pool's workers, this one runs the exit handlers
 else:
     os.wait()
 """
-    done = subprocess.run([sys.executable, "-c", script, parent], capture_output=True, text=True, timeout=240)
+    done = subprocess.run([sys.executable, "-c", script, parent], capture_output=True, text=True, timeout=120)
     expected = [result.energy for result in sevennet.predict(bulk("Si", a=a) for a in (5.4, 5.42, 5.5, 5.3))]
     assert [float(word) for word in done.stdout.split()] == pytest.approx(expected, abs=2e-5), done.stderr

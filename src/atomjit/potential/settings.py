@@ -1,5 +1,6 @@
 """The options that say how a program is run."""
 
+import ctypes
 import functools
 import os
 import re
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.extend.backend
 import numpy as np
 
 from atomjit.support.errors import ModelError
@@ -35,6 +37,9 @@ def device_name(device: Any) -> str:
 
 @functools.cache
 def _first_user() -> int:
+    # Freeing the runtime joins its threads. A forked process has none of them, and would hang as it exits.
+    clients = ctypes.py_object(list(jax.extend.backend.backends().values()))
+    os.register_at_fork(after_in_child=lambda: ctypes.pythonapi.Py_IncRef(clients))
     return os.getpid()
 
 
