@@ -37,6 +37,17 @@ def pdb(name, residue="LIG", occupancy=1.0):
     return f"ATOM      1 {name} {residue}     1       0.000   0.000   0.000{occupancy:6.2f}  0.00\n"
 
 
+def gro(*sites):
+    rows = "".join("    1{:5}{:>5}    1   0.000   0.000   0.000\n".format(*site.split()) for site in sites)
+    return f"title\n{len(sites)}\n{rows}2 2 2\n"
+
+
+def molfile(symbols, bonds=(), dimensions="3D"):
+    rows = [f"{x:10.4f}    0.0000    0.0000 {symbol:3} 0  0\n" for x, symbol in enumerate(symbols.split())]
+    head = f"\n{dimensions:>22}\n\n{len(rows):3}{len(bonds):3}  0  0  0  0  0  0  0  0999 V2000\n"
+    return head + "".join(rows) + "".join(f"{first:3}{second:3}  1  0\n" for first, second in bonds) + "M  END\n"
+
+
 def dump(columns, row):
     box = "ITEM: BOX BOUNDS pp pp pp\n" + "0 4\n" * 3
     return f"ITEM: TIMESTEP\n0\nITEM: NUMBER OF ATOMS\n1\n{box}ITEM: ATOMS {columns}\n{row}\n"
@@ -81,7 +92,22 @@ READ = [
     ("rounded.data", lammps("Masses\n\n1 28\n2 16"), "OSi"),
     ("charge.data", lammps("Masses\n\n1 22.99\n2 35.45", "Atoms\n\n1 1 1.0 0 0 0\n2 2 -1.0 1 1 1\n"), "ClNa"),
     ("run.dump", dump("id element x y z", "1 Cu 0 0 0"), "Cu"),
-    ("alpha.pdb", pdb(" CA ", "GLY"), "C"),
+    ("alpha.pdb", pdb("CA  ", "GLY") + pdb("HA2 ", "GLY"), "CH"),
+    ("amber.pdb", "".join(pdb(name, "HIE") for name in (" N  ", " CA ", " C  ", "HE21")), "C2HN"),
+    ("unknown.pdb", pdb("CL1 ", "UNK") + pdb(" C1 ", "UNK") + pdb("  Na", "UNK"), "CClNa"),
+    ("charmm.gro", gro("SOD SOD", "CLA CLA", "K K", "CA CA"), "CaClKNa"),
+    ("ligand.gro", gro("LIG C1", "LIG HO1", "LIG SI", "LIG BR2", "LIG Cl1"), "CHBrClSi"),
+    ("run.gro", gro("NA NA") + gro("CL CL") + "\n\n\n", "Na Cl"),
+    ("no-bonds.sdf", molfile("C O O") + "$$$$\n" + molfile("Ar") + "$$$$\n\n", "CO2 Ar"),
+    ("run.vasp", poscar("x", "Fe\n1", "Direct configuration= 1\n0 0 0\n" * 2), "Fe Fe"),
+    ("XDATCAR", "".join(poscar("", f"{name}\n1\nDirect configuration= 1", "0 0 0\n") for name in "KV"), "K V"),
+    ("lammps.xyz", "1\nAtoms. Timestep: 0\nCu 0 0 0\n", "Cu"),
+    ("authors.cif", cif("Fe 0 0 0", "loop_\n_publ_author_name\n_publ_author_address\nA B Müller\n"), "Fe"),
+    ("title.cif", cif("Fe 0 0 0", "_title 'it's [unclosed\n_remark\n$two words\n_cell_measurement 9 K"), "Fe"),
+    ("text.cif", cif("Fe 0 0 0", "_remark\n;\n_cell_length_a 9 9\nloop_\n;"), "Fe"),
+    ("one-line.cif", cif("Fe 0 0 0", "_remark a _space_group_IT_number 229 # bcc"), "Fe2"),
+    ("unquoted.cif", cif("Fe 0 0 0", "_symmetry_space_group_name_H-M I m -3 m # bcc"), "Fe2"),
+    ("batch.json", json.dumps({"structures": [{"symbols": ["H"], "positions": [[0, 0, 0]], "model": "a"}]}), "H"),
     ("calcium.pdb", pdb("CA  ", " CA", occupancy=0), "Ca"),
     ("models.pdb", f"MODEL 1\n{pdb(' C  ')}ENDMDL\nMODEL 2\n{pdb(' N  ')}ENDMDL\nEND\n", "C N"),
     ("entries.json", json.dumps({"a": {"structure": IRON}, "b": pymatgen(("Ni", 1))}, indent=1), "Fe Ni"),
@@ -116,6 +142,19 @@ REFUSED = [
     ("run.dump", dump("id type x y z", "1 1 0 0 0"), "no element names"),
     ("altloc.pdb", pdb(" C  ", occupancy=0.5), "partial occupancy"),
     ("chlorine.pdb", pdb(" CL "), "does not settle its element"),
+    ("ligand.gro", gro("LIG C1", "LIG CL1"), "'CL1' in residue 'LIG' does not settle"),
+    ("tip4p.gro", gro("SOL OW", "SOL HW1", "SOL MW"), "virtual site"),
+    ("cut.gro", gro("K K", "K K").replace("2 2 2\n", ""), "no box follows"),
+    ("joined.sdf", molfile("Ar") * 2, "not one whole molfile"),
+    ("POSCARS", poscar("x", "Fe\n3\nDirect") * 2, "more structures follow"),
+    ("XDATCAR", poscar("x", "Fe\n1", "\n0 0 0\n" * 2), "more structures follow"),
+    ("nano.data", lammps("Masses\n\n1 28\n2 16").replace("title", "units = nano"), "nano units"),
+    ("forces.xyz", "1\n# CELL(abcABC): 4 4 4 90 90 90 forces{atomic_unit}\nH 0 0 0\n", "not positions"),
+    ("metres.xyz", "1\n# CELL(abcABC): 4 4 4 90 90 90 positions{meter}\nH 0 0 0\n", "'meter' is not known"),
+    ("quote.cif", cif("Fe 0 0 0", "_cell_volume 'open"), "line 8 is not valid CIF .*_cell_volume 'open"),
+    ("stray.cif", cif("Fe 0 0 0\n_remark a\nNi .5 .5 .5"), "Ni .5 .5 .5"),
+    ("nmr.cif", cif("C 0 0 0 1\nC 1 0 0 2", columns="label Cartn_x Cartn_y Cartn_z pdbx_PDB_model_num"), "models"),
+    ("water.cif", cif("O HOH 0 0 0", columns="type_symbol label_comp_id Cartn_x Cartn_y Cartn_z"), "HOH has hydrogen"),
     ("alloy.json", json.dumps(pymatgen(("Fe", 0.5), ("Ni", 0.5))), "partial occupancy"),
     ("cut.json", json.dumps(IRON)[:50], "cannot be read as json"),
     ("notes.txt", "hello\n", "not recognised"),
@@ -182,6 +221,36 @@ def test_lower_case_lattice_is_still_a_cell(read):
     assert atoms.pbc.all() and atoms.cell.volume == pytest.approx(27) and atoms.info == {"material_id": "a-1"}
 
 
+@given(st.text("ab '\"[]{}", max_size=8))
+def test_no_remark_hides_the_lattice(tmp_path_factory, remark):
+    path = tmp_path_factory.mktemp("remark") / "a.xyz"
+    path.write_text(f'1\nname=x{remark}x Lattice="3 0 0 0 3 0 0 0 3" by=Bo\'s\nFe 0 0 0\n')
+    assert next(read_structures(path)).cell.volume == pytest.approx(27)
+
+
+@pytest.mark.parametrize("comment", ["charge=-1", "name=Ann's charge=-1", "hydroxide, charge = -1"])
+def test_charge_in_a_comment_line_is_kept(read, comment):
+    assert read("a.xyz", f"2\n{comment}\nO 0 0 0\nH 1 0 0\n")[0].info["charge"] == -1
+
+
+def test_ipi_header_without_units_is_in_bohr_with_a_note(read):
+    with pytest.warns(UserWarning, match="it is bohr"):
+        [atoms] = read("a.xyz", "1\n# CELL(abcABC): 10 10 10 90 90 90\nH 1 0 0\n")
+    assert (atoms.cell[0, 0], atoms.positions[0, 0]) == pytest.approx((5.29177, 0.529177))
+
+
+@pytest.mark.parametrize(
+    ("text", "note"), [(molfile("C O H", [(1, 2), (2, 3)]), "3 more hydrogen"), (molfile("Ar", dimensions="2D"), "2D")]
+)
+def test_doubtful_molfile_gets_a_note(read, text, note):
+    with pytest.warns(UserWarning, match=note):
+        read("a.mol", text)
+
+
+def test_box_of_zeros_is_no_cell(read):
+    assert not read("a.gro", gro("K K").replace("2 2 2", "0 0 0"))[0].pbc.any()
+
+
 def test_dummy_pdb_cell_is_no_cell(read):
     [atoms] = read("a.pdb", "CRYST1    1.000    1.000    1.000  90.00  90.00  90.00 P 1           1\n" + pdb(" C  "))
     assert not atoms.pbc.any()
@@ -212,6 +281,7 @@ def test_occupancies_that_ase_carried_along_are_refused(tmp_path):
         list(read_structures(tmp_path / "a.traj"))
 
 
+@pytest.mark.filterwarnings("ignore:.*unchecked")
 @pytest.mark.parametrize(
     "name", ["a.traj", "a.db", "a.json", "a.xsf", "a.gen", "a.res", "XDATCAR", "a.cif", "a.cfg", "a.geom"]
 )
@@ -231,6 +301,7 @@ def test_other_formats_that_ase_writes(tmp_path, name):
         assert atoms.get_distance(0, 1, mic=True) == pytest.approx(2.8, abs=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:.*unchecked")
 def test_bundle_trajectory_is_one_input_and_not_a_folder_of_them(tmp_path):
     ase.io.write(tmp_path / "run.bundle", [bulk("Cu"), bulk("Cu", a=4)], format="bundletrajectory")
     assert [atoms.get_chemical_formula() for atoms in read_structures(tmp_path)] == ["Cu", "Cu"]

@@ -1,62 +1,36 @@
 """Crystallographic Information Files. gemmi parses them; here they are checked for naming one definite structure."""
 
-import math
 import re
 from collections import Counter
 from collections.abc import Iterator
+from fractions import Fraction
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import gemmi
 import numpy as np
 from ase import Atoms
 from ase.cell import Cell
 
-from atomjit.files.reading.cif_symmetry import Items, candidate_operations, expand, first_value
-from atomjit.files.reading.sites import element_named, is_full, refuse_partial, with_deuterium
-from atomjit.files.reading.text import Frame, read_text
+from atomjit.files.reading.cif_symmetry import candidate_operations, expand
+from atomjit.files.reading.cif_syntax import Items, blocks, first_value
+from atomjit.files.reading.residues import check_hydrogen
+from atomjit.files.reading.sites import check_full, element_named
+from atomjit.files.reading.text import Frame
 from atomjit.support.errors import StructureError
 
-_CELL_TAGS = ("length_a", "length_b", "length_c", "angle_alpha", "angle_beta", "angle_gamma")
+_ANGLES = ("_cell_angle_alpha", "_cell_angle_beta", "_cell_angle_gamma")
 
 
 def frames(path: Path) -> Iterator[Frame]:
-    text = read_text(path)
-    # Exporters write nameless blocks and names with spaces, and put remarks above the first block.
-    text = re.sub(r"(?im)^[ \t]*data_(.*)$", lambda match: "data_" + ("_".join(match[1].split()) or "_"), text)
-    start = re.search(r"(?m)^data_", text)
-    text = "\n" * text.count("\n", 0, start.start()) + text[start.start() :] if start else f"data_ {text}"
-    for block in gemmi.cif.read_string(text, check_level=0):
-        items = _items(block)
+    for items in blocks(path):
         if "_atom_site_fract_x" in items or "_atom_site_cartn_x" in items:
             yield partial(_parse, items)
 
 
-def _items(block: gemmi.cif.Block) -> Items:
-    """The values under each tag, with the tags of mmCIF and CIF 2 spelt as in CIF 1. Unknown values are empty."""
-    items: Items = {}
-    for item in block:
-        pair: Any = item.pair
-        if pair is not None:
-            columns = {pair[0]: [pair[1]]}
-        elif item.loop is not None:
-            values, width = item.loop.values, item.loop.width()
-            columns = {tag: values[index::width] for index, tag in enumerate(item.loop.tags)}
-        else:
-            continue
-        for tag, column in columns.items():
-            name, texts = tag.lower().replace(".", "_"), [gemmi.cif.as_string(value).strip() for value in column]
-            if items.setdefault(name, texts) != texts and name.startswith(("_cell_", "_atom_site_fract")):
-                raise StructureError(f"{tag} is given twice in one data block, with different values. Keep one.")
-    return items
-
-
 def _number(text: str, tag: str) -> float:
-    value = gemmi.cif.as_number(text)
-    if math.isnan(value) and re.fullmatch(r"-?\d+/[1-9]\d*", text):
-        value = int(text.split("/")[0]) / int(text.split("/")[1])
-    if math.isnan(value):
+    value = float(Fraction(text)) if re.fullmatch(r"-?\d+/[1-9]\d*", text) else gemmi.cif.as_number(text)
+    if np.isnan(value):
         raise StructureError(f"{tag} should be a number with a decimal point, but is {text[:20] or 'missing'!r}.")
     return value
 
@@ -70,40 +44,36 @@ def _parse(items: Items) -> Atoms:
     def column(name: str) -> list[str]:
         return items.get(f"_atom_site_{name}", [""] * count)
 
+    if len(set(column("pdbx_pdb_model_num"))) > 1:
+        raise StructureError("this mmCIF file holds several models. Save it as a PDB file, or keep one model.")
     real = [index for index, flag in enumerate(column("calc_flag")) if flag.lower() != "dum"]
-    labels, types, occupancies, hydrogens = (
-        [values[index] for index in real]
-        for values in map(column, ("label", "type_symbol", "occupancy", "attached_hydrogens"))
-    )
-    for label, symbol, occupancy in zip(labels, types, occupancies, strict=True):
-        if occupancy and not is_full(_number(occupancy, "_atom_site_occupancy")):
-            refuse_partial(label or symbol, occupancy)
-    formula = _stated_formula(items)
-    symbols = [_element(symbol or label, bool(symbol), formula) for symbol, label in zip(types, labels, strict=True)]
-    for label, attached in zip(labels, hydrogens, strict=True):
+    names = ("label", "type_symbol", "occupancy", "attached_hydrogens")
+    formula, symbols = _stated_formula(items), []
+    sites = list(zip(*map(column, names), strict=True))
+    for label, symbol, occupancy, attached in (sites[index] for index in real):
+        check_full(label or symbol, _number(occupancy or "1", "_atom_site_occupancy"))
         if attached not in ("", "0"):
-            raise StructureError(
-                f"site {label} has {attached} attached hydrogen atoms with no positions. Add them as sites."
-            )
+            raise StructureError(f"site {label} has {attached} attached hydrogen atoms with no positions. Add them.")
+        symbols.append(_element(symbol or label, bool(symbol), formula))
+    check_hydrogen(column("type_symbol"), column("label_comp_id"))
     tags = [f"_atom_site_{kind}_{axis}" for axis in "xyz"]
     coordinates = np.array([[_number(items[tag][index], tag) for tag in tags] for index in real]).reshape(-1, 3)
-
+    atoms = Atoms(["H" if symbol == "D" else symbol for symbol in symbols], positions=coordinates)
+    if "D" in symbols:
+        atoms.set_masses([2.014101778 if symbol == "D" else None for symbol in symbols])
     if kind == "cartn" and first_value(items, "_cell_length_a") in ("", "1", "1.0", "1.00", "1.000"):
-        return with_deuterium(symbols, positions=coordinates)
+        return atoms
     cell = _cell(items)
     fractions = coordinates if kind == "fract" else cell.scaled_positions(coordinates)
-    candidates = [expand(symbols, fractions, cell, operations) for operations in candidate_operations(items, cell)]
+    candidates = [expand(atoms, fractions, cell, operations) for operations in candidate_operations(items, cell)]
     atoms = candidates[0] if len(candidates) == 1 else _choose_origin(candidates, items, formula)
     _check_complete(atoms, formula)
     return atoms
 
 
 def _cell(items: Items) -> Cell:
-    defaults = ["", "", "", "90", "90", "90"]
-    values = [
-        _number(first_value(items, f"_cell_{tag}") or default, f"_cell_{tag}")
-        for tag, default in zip(_CELL_TAGS, defaults, strict=True)
-    ]
+    values = [_number(first_value(items, f"_cell_length_{axis}"), f"_cell_length_{axis}") for axis in "abc"]
+    values += [_number(first_value(items, tag) or "90", tag) for tag in _ANGLES]
     if min(values) <= 0 or not gemmi.UnitCell(*values).volume > 0:
         raise StructureError(f"the lengths and angles {values} do not make a cell. Correct them.")
     return Cell.fromcellpar(values)
@@ -125,9 +95,7 @@ def _element(name: str, is_type: bool, formula: dict[str, float]) -> str:
     letters = re.split(r"[^A-Za-z]", name)[0]
     if letters.lower() == "wat":
         raise StructureError(f"site {name} is a water molecule with no hydrogen positions. Add them as sites.")
-    if letters == "D":
-        return "D"
-    readings = [symbol for length in (2, 1) if (symbol := element_named(letters[:length]))]
+    readings = ["D"] if letters == "D" else [symbol for length in (2, 1) if (symbol := element_named(letters[:length]))]
     if not is_type:  # HO1 and CA1 are hydrogen and carbon where the formula says so
         readings = [symbol for symbol in readings if symbol in formula] or readings
     if not readings:

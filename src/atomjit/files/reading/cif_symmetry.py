@@ -8,17 +8,11 @@ from ase import Atoms
 from ase.cell import Cell
 from scipy.spatial import KDTree
 
-from atomjit.files.reading.sites import with_deuterium
+from atomjit.files.reading.cif_syntax import Items, first_value
 from atomjit.support.errors import StructureError
-
-Items = dict[str, list[str]]  # the values under each tag
 
 _SAME_IMAGE = 0.4  # Å; nearer images of one site are one atom on a special position, given to few decimals
 _SAME_SITE = 0.05  # Å; nearer sites are one atom listed twice
-
-
-def first_value(items: Items, *tags: str) -> str:
-    return next((items[tag][0] for tag in tags if items.get(tag) and items[tag][0]), "")
 
 
 def candidate_operations(items: Items, cell: Cell) -> list[list[gemmi.Op]]:
@@ -32,13 +26,8 @@ def candidate_operations(items: Items, cell: Cell) -> list[list[gemmi.Op]]:
             return [_closed([_operation(text) for text in listed])]
     if hall := first_value(items, "_space_group_name_hall", "_symmetry_space_group_name_hall"):
         return [list(gemmi.symops_from_hall(hall))]
-    name = first_value(
-        items,
-        "_space_group_name_h-m_alt",
-        "_symmetry_space_group_name_h-m",
-        "_space_group_it_number",
-        "_symmetry_int_tables_number",
-    )
+    tags = ("_space_group_name_h-m_alt", "_symmetry_space_group_name_h-m")
+    name = first_value(items, *tags, "_space_group_it_number", "_symmetry_int_tables_number")
     if not name:
         return [[gemmi.Op("x,y,z")]]
     alpha, _, gamma = cell.angles()
@@ -71,12 +60,13 @@ def _closed(operations: list[gemmi.Op]) -> list[gemmi.Op]:
     return operations
 
 
-def expand(symbols: list[str], fractions: np.ndarray, cell: Cell, operations: list[gemmi.Op]) -> Atoms:
+def expand(sites: Atoms, fractions: np.ndarray, cell: Cell, operations: list[gemmi.Op]) -> Atoms:
     """Every image of every site, once, in the order of the sites."""
     rotations = np.array([operation.rot for operation in operations]) / gemmi.Op.DEN
     translations = np.array([operation.tran for operation in operations]) / gemmi.Op.DEN
     orbits = [_orbit(site, rotations, translations, cell.array) for site in fractions]
-    names = np.repeat(symbols, [len(orbit) for orbit in orbits])
+    atoms = sites[np.repeat(np.arange(len(sites)), [len(orbit) for orbit in orbits])]
+    names = atoms.symbols
     wrapped = np.concatenate([np.empty((0, 3)), *orbits]) % 1.0 % 1.0  # twice, as -1e-17 % 1 is 1
 
     reach = _SAME_SITE * cell.reciprocal().lengths().max()
@@ -85,12 +75,11 @@ def expand(symbols: list[str], fractions: np.ndarray, cell: Cell, operations: li
         gap = wrapped[first] - wrapped[second]
         if np.linalg.norm((gap - gap.round()) @ cell.array) < _SAME_SITE:
             if names[first] != names[second]:
-                raise StructureError(
-                    f"partial occupancy: {names[first]} and {names[second]} share the site at "
-                    f"{wrapped[first].round(4).tolist()}. Make an ordered supercell first."
-                )
+                shared = f"{names[first]} and {names[second]} share the site at {wrapped[first].round(4).tolist()}"
+                raise StructureError(f"partial occupancy: {shared}. Make an ordered supercell first.")
             keep[second] = False
-    return with_deuterium(names[keep].tolist(), scaled_positions=wrapped[keep], cell=cell, pbc=True)
+    atoms.cell, atoms.pbc, atoms.positions = cell, True, wrapped @ cell.array
+    return atoms[keep]
 
 
 def _orbit(site: np.ndarray, rotations: np.ndarray, translations: np.ndarray, cell: np.ndarray) -> np.ndarray:

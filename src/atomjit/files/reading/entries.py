@@ -1,32 +1,21 @@
 """From paths to structures: finding files, choosing a reader, and turning any failure into a StructureError."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+import warnings
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from ase import Atoms
 from ase.io.formats import ioformats
 
-from atomjit.files.reading import cif, database, espresso, general, json_formats, lammps, pdb, poscar, xyz
-from atomjit.files.reading.formats import detect_format, is_bundle
+from atomjit.files.reading import general
+from atomjit.files.reading.formats import CHECKED, detect_format, is_bundle
 from atomjit.files.reading.sites import check_definite
 from atomjit.files.reading.text import Frame
 from atomjit.support.errors import StructureError
 
-_READERS: dict[str, Callable[[Path], Iterator[Frame]]] = {
-    "aims": general.aims_frames,
-    "cif": cif.frames,
-    "db": database.frames,
-    "espresso-in": espresso.frames,
-    "extxyz": xyz.frames,
-    "json": json_formats.frames,
-    "lammps-data": lammps.data_frames,
-    "lammps-dump-text": lammps.dump_frames,
-    "proteindatabank": pdb.frames,
-    "vasp": poscar.frames,
-    "xyz": xyz.frames,
-}
+_CONVERT = "convert it to extended XYZ, CIF or POSCAR with the program that wrote it, Open Babel or pymatgen"
 
 
 @dataclass(frozen=True)
@@ -35,7 +24,8 @@ class Entry:
 
     path: Path
     frame: int  # from 0
-    _build: Frame
+    _build: Frame | Exception  # or what stopped the reader here
+    _format: str | None = None
 
     @property
     def label(self) -> str:
@@ -43,7 +33,12 @@ class Entry:
 
     def read(self) -> Atoms:
         """The structure, or a StructureError that gives the cause and leaves the place to the caller."""
-        atoms = self._build()
+        try:
+            if isinstance(self._build, Exception):
+                raise self._build
+            atoms = self._build()
+        except Exception as error:  # parsers raise anything at all on a damaged file
+            raise StructureError(_explain(error, self._format)) from error
         check_definite(atoms)
         return atoms
 
@@ -68,14 +63,16 @@ def read_entries(files: Iterable[Path], format: str | None = None) -> Iterator[E
                 raise StructureError("the file is empty.")
             name = name or detect_format(path)
             if name is None:
-                raise StructureError("the format was not recognised. Give the file its usual suffix, or use --format.")
-            for frame in _READERS[name](path) if name in _READERS else general.frames(path, name):
-                yield Entry(path, count, _explained(frame, name))
+                raise StructureError(f"the format was not recognised. Use its usual suffix or --format, or {_CONVERT}.")
+            for frame in CHECKED[name][0](path) if name in CHECKED else general.frames(path, name):
+                if count == 0 and name not in CHECKED:
+                    warnings.warn(f"{path}: {name} is read by ASE, unchecked. Verify elements and cell.", stacklevel=2)
+                yield Entry(path, count, frame, name)
                 count += 1
             if count == 0:
                 raise StructureError(f"there is no structure in this file, read as {name}.")
-        except Exception as error:  # parsers raise anything at all on a damaged file
-            yield Entry(path, count, _raising(_explain(error, name)))
+        except Exception as error:
+            yield Entry(path, count, error, name)
 
 
 def find_files(paths: Iterable[str | os.PathLike[str]]) -> tuple[list[Path], list[Path]]:
@@ -83,31 +80,28 @@ def find_files(paths: Iterable[str | os.PathLike[str]]) -> tuple[list[Path], lis
     found: dict[Path, Path] = {}
     skipped: list[Path] = []
     for path in map(Path, paths):
-        if path.is_file() or is_bundle(path):
-            files = [path]
-        elif path.is_dir():
-            files = []
-            for file in _walk(path):
-                (files if _holds_structures(file) else skipped).append(file)
-            if not files:
-                raise StructureError(f"{path}: there is no structure file in this folder.")
-        elif path.exists():
-            raise StructureError(f"{path}: this is a pipe or a device. Save its content to a file first.")
-        else:
+        if not path.exists():
             raise StructureError(f"{path}: no such file or folder.")
+        if not (path.is_file() or path.is_dir()):
+            raise StructureError(f"{path}: this is a pipe or a device. Save its content to a file first.")
+        files: list[Path] = []
+        for file in _walk(path):
+            (files if file == path or _holds_structures(file) else skipped).append(file)
+        if not files:
+            raise StructureError(f"{path}: there is no structure file in this folder.")
         for file in files:
             found.setdefault(file.resolve(), file)
     return list(found.values()), skipped
 
 
-def _walk(folder: Path) -> Iterator[Path]:
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith("."):
-            continue
-        if path.is_file() or is_bundle(path):
-            yield path
-        elif path.is_dir() and not (path.is_symlink() and folder.resolve().is_relative_to(path.resolve())):
-            yield from _walk(path)
+def _walk(path: Path) -> Iterator[Path]:
+    if path.is_file() or is_bundle(path):
+        yield path
+    elif path.is_dir():
+        for child in sorted(path.iterdir()):
+            leads_back = child.is_dir() and path.resolve().is_relative_to(child.resolve())
+            if not child.name.startswith(".") and not leads_back:
+                yield from _walk(child)
 
 
 def _holds_structures(path: Path) -> bool:
@@ -117,33 +111,13 @@ def _holds_structures(path: Path) -> bool:
         return True
 
 
-def _explained(frame: Frame, format: str) -> Frame:
-    def build() -> Atoms:
-        try:
-            return frame()
-        except Exception as error:
-            raise _explain(error, format) from error
-
-    return build
-
-
-def _raising(error: StructureError) -> Frame:
-    def build() -> Atoms:
-        raise error
-
-    return build
-
-
-def _explain(error: Exception, format: str | None) -> StructureError:
+def _explain(error: Exception, format: str | None) -> str:
     if isinstance(error, StructureError):
-        return StructureError(str(error))
+        return str(error)
+    cause = " ".join(str(error).split())[:300] or type(error).__name__
     if isinstance(error, KeyError):
         cause = f"{error} is missing or not understood"
     elif isinstance(error, StopIteration | IndexError) or isinstance(error.__cause__, StopIteration):
         cause = "a line or a value is missing"
-    else:
-        cause = " ".join(str(error).split())[:300] or type(error).__name__
-    return StructureError(
-        f"cannot be read{f' as {format}' if format else ''} ({cause}). "
-        "Check that the file is complete, or name another format with --format."
-    )
+    remedy = f"Check that the file is complete, or name another format with --format. Failing that, {_CONVERT}."
+    return f"cannot be read{f' as {format}' if format else ''} ({cause}). {remedy}"

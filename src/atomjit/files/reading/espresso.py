@@ -1,26 +1,21 @@
 """Input for Quantum ESPRESSO's pw.x. ASE reads the namelists and cards; qe-tools knows the Bravais lattices."""
 
 import re
-from collections.abc import Iterator, Mapping
-from functools import partial
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from ase import Atoms, units
 
-from atomjit.files.reading.text import Frame, read_lines
+from atomjit.files.reading.text import read_lines
 from atomjit.support.errors import StructureError
 
 _CARD = re.compile(r"^\s*(atomic_positions|cell_parameters)", re.IGNORECASE)
 _LATTICE_KEYS = ("ibrav", "a", "b", "c", "cosab", "cosac", "cosbc", *(f"celldm({index})" for index in range(1, 7)))
 
 
-def frames(path: Path) -> Iterator[Frame]:
-    yield partial(_parse, path)
-
-
-def _parse(path: Path) -> Atoms:
+def read(path: Path) -> Atoms:
     from ase.io import espresso  # slow to import
 
     # ASE's parser knows only single quotes, and takes the slash in "./out" for the end of the namelist.

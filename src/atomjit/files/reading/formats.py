@@ -1,37 +1,38 @@
-"""Which format a file is in."""
+"""The formats that are checked against an independent reader, and which format a file is in."""
 
 import re
+from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import webencodings
-from ase.io.formats import (
-    PEEK_BYTES,
-    UnknownFileTypeError,
-    extension2format,
-    get_compression,
-    ioformats,
-    match_magic,
-    open_with_compression,
-)
+from ase.io.aims import parse_geometry_lines  # read_aims adds only a notice about a plugin
+from ase.io.formats import PEEK_BYTES, extension2format, get_compression, ioformats, open_with_compression
 
-# These outrank ASE's name patterns, for which POSCAR.cif is a POSCAR.
-_BY_SUFFIX = {
-    "cif": "cif",
-    "mcif": "cif",
-    "mmcif": "cif",
-    "xyz": "extxyz",
-    "extxyz": "extxyz",
-    "pdb": "proteindatabank",
-    "json": "json",
-    "jsonl": "json",
-    "db": "db",
-    "aselmdb": "db",
-    "traj": "traj",
-    "pwi": "espresso-in",
-    "lmp": "lammps-data",
-    "vasp": "vasp",
-    "poscar": "vasp",
+from atomjit.files.reading import cif, database, espresso, general, gro, json_formats, lammps, mol, pdb, poscar, xyz
+from atomjit.files.reading.text import Frame, read_lines
+
+# By ASE's name: the reader, and the suffixes that outrank ASE's name patterns, for which POSCAR.cif is a POSCAR.
+CHECKED: dict[str, tuple[Callable[[Path], Iterable[Frame]], list[str]]] = {
+    "aims": (lambda path: [partial(parse_geometry_lines, list(read_lines(path)))], []),
+    "cif": (cif.frames, ["cif", "mcif", "mmcif"]),
+    "db": (database.frames, ["db", "aselmdb"]),
+    "espresso-in": (lambda path: [partial(espresso.read, path)], ["pwi"]),
+    "extxyz": (xyz.frames, ["xyz", "extxyz"]),
+    "gromacs": (gro.frames, ["gro"]),
+    "json": (json_formats.frames, ["json", "jsonl"]),
+    "lammps-data": (lambda path: [partial(lammps.read_data, path)], ["lmp"]),
+    "lammps-dump-text": (lammps.dump_frames, []),
+    "mol": (mol.frames, ["mol"]),
+    "proteindatabank": (pdb.frames, ["pdb"]),
+    "sdf": (mol.frames, ["sdf"]),
+    "traj": (partial(general.frames, format="traj"), ["traj"]),
+    "vasp": (poscar.frames, ["vasp", "poscar"]),
+    "vasp-xdatcar": (poscar.frames, []),
+    "xyz": (xyz.frames, []),
 }
+_BY_SUFFIX = {suffix: name for name, (_, suffixes) in CHECKED.items() for suffix in suffixes}
 
 _NUMBER = r"[-+]?[\d.][\d.eEdD+-]*"
 _VECTOR = rf"[ \t]*{_NUMBER}[ \t]+{_NUMBER}[ \t]+{_NUMBER}(?:[ \t].*)?\n"
@@ -68,19 +69,13 @@ def detect_format(path: Path, strict: bool = False) -> str | None:
 
     if strict and _BY_SUFFIX.get(suffix) == "json" and not any(key in head for key in _JSON_KEYS):
         return None
-    if suffix in _BY_SUFFIX:
-        return _BY_SUFFIX[suffix]
-    if found := _match_content(_BY_CONTENT, head):
-        return found
-    for candidate in ioformats.values():
-        if candidate.match_name(name):
-            return candidate.name
-    for data in (raw, head.encode()):
-        try:
-            return match_magic(data).name
-        except UnknownFileTypeError:
-            continue
-    if found := _match_content(_BY_CONTENT_ALONE, head):
+    evidence = chain(
+        _matches(_BY_CONTENT, head),
+        (known.name for known in ioformats.values() if known.match_name(name)),
+        (known.name for data in (raw, head.encode()) for known in ioformats.values() if known.match_magic(data)),
+        _matches(_BY_CONTENT_ALONE, head),
+    )
+    if found := _BY_SUFFIX.get(suffix) or next(evidence, None):
         return found
     # ASE gives .in to FHI-aims and .data to RuNNer, whatever they hold.
     if suffix == "in" or (suffix == "data" and not head.lstrip().startswith("begin")):
@@ -91,8 +86,5 @@ def detect_format(path: Path, strict: bool = False) -> str | None:
     return by_suffix.name if by_suffix is not None and by_suffix.can_read else None
 
 
-def _match_content(table: tuple[tuple[str, list[str]], ...], head: str) -> str | None:
-    for name, patterns in table:
-        if all(re.search(pattern, head, re.MULTILINE) for pattern in patterns):
-            return name
-    return None
+def _matches(table: tuple[tuple[str, list[str]], ...], head: str) -> Iterable[str]:
+    return (name for name, patterns in table if all(re.search(pattern, head, re.MULTILINE) for pattern in patterns))

@@ -12,9 +12,10 @@ from ase import Atoms
 from ase.constraints import FixAtoms, FixScaled
 from ase.db.row import AtomsRow
 from ase.io import jsonio
+from ase.symbols import symbols2numbers
 
 from atomjit.files.reading.database import atoms_of_row
-from atomjit.files.reading.sites import element_named, is_full, refuse_partial
+from atomjit.files.reading.sites import check_full, element_of
 from atomjit.files.reading.text import Frame, read_lines
 from atomjit.support.errors import StructureError
 
@@ -40,27 +41,19 @@ def _find(node: Any, info: dict[str, Any]) -> Iterator[Frame]:
         yield partial(_from_pymatgen, node, info)
     elif isinstance(node.get("attributes"), dict) and "cartesian_site_positions" in node["attributes"]:
         yield partial(_from_optimade, node)
-    elif "numbers" in node and "positions" in node:
+    elif "positions" in node and ("numbers" in node or "symbols" in node):
         yield partial(_from_ase, node)
     else:
         beside = {key: value for key, value in node.items() if isinstance(value, str | int | float) and key[:1] != "@"}
         for key, value in node.items():
-            own = key.endswith("structure")
-            yield from _find(value, info | beside if own else {"name": key})
-
-
-def _symbol(name: str) -> str:
-    if symbol := element_named(name):
-        return symbol
-    raise StructureError(f"the species {name!r} is not an element. Name its element or remove the site.")
+            yield from _find(value, info | beside if key.endswith("structure") else {"name": key})
 
 
 def _from_pymatgen(structure: dict[str, Any], info: dict[str, Any]) -> Atoms:
     sites = structure["sites"]
     for index, site in enumerate(sites):
-        if len(site["species"]) != 1 or not is_full(site["species"][0].get("occu", 1)):
-            refuse_partial(str(index), ", ".join(f"{part['element']} {part['occu']}" for part in site["species"]))
-    atoms = Atoms([_symbol(site["species"][0]["element"]) for site in sites])
+        check_full(index, *(part.get("occu", 1) for part in site["species"]))
+    atoms = Atoms([element_of(site["species"][0]["element"]) for site in sites])
     if lattice := structure.get("lattice"):
         atoms.cell, atoms.pbc = np.array(lattice["matrix"], dtype=float), lattice.get("pbc", True)
         atoms.set_scaled_positions(np.array([site["abc"] for site in sites], dtype=float))
@@ -87,15 +80,14 @@ def _from_optimade(entry: dict[str, Any]) -> Atoms:
         raise StructureError("the entry has alternative or implicit atoms, so it is not one definite structure.")
     symbols = {}
     for species in attributes.get("species") or []:
-        if len(species["chemical_symbols"]) != 1 or not is_full(species["concentration"][0]):
-            refuse_partial(species["name"], species["concentration"])
+        check_full(species["name"], *species["concentration"])
         if species.get("attached"):
             raise StructureError(f"species {species['name']} has attached atoms with no positions. Add them as sites.")
         symbols[species["name"]] = species["chemical_symbols"][0]
     vectors = attributes.get("lattice_vectors") or [[None] * 3] * 3
     cell = np.array([[0.0] * 3 if None in vector else vector for vector in vectors], dtype=float)
     return Atoms(
-        [_symbol(symbols.get(name, name)) for name in attributes["species_at_sites"]],
+        [element_of(symbols.get(name, name)) for name in attributes["species_at_sites"]],
         positions=np.array(attributes["cartesian_site_positions"], dtype=float),
         cell=cell,
         pbc=attributes.get("dimension_types") or cell.any(axis=1),
@@ -110,4 +102,7 @@ def _from_ase(row: dict[str, Any]) -> Atoms:
     if "unique_id" in decoded:
         return atoms_of_row(AtomsRow(decoded))
     # Written by hand. As in a request to the server, a cell means periodic unless pbc says otherwise.
-    return Atoms.fromdict({"cell": None, "pbc": decoded.get("cell") is not None} | decoded)
+    given = {key: value for key, value in decoded.items() if value is not None and key != "model"}
+    info = {key: given.pop(key) for key in ("charge", "spin") if key in given}
+    given["numbers"] = symbols2numbers(given.pop("symbols")) if "symbols" in given else given["numbers"]
+    return Atoms.fromdict({"cell": None, "pbc": "cell" in given, "info": info} | given)

@@ -2,13 +2,14 @@
 
 import io
 import re
+from collections import defaultdict
 from collections.abc import Iterator
-from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 from ase import Atoms
-from ase.data import atomic_masses, atomic_numbers, chemical_symbols
+from ase.data import atomic_masses, chemical_symbols
 
 from atomjit.files.reading import general
 from atomjit.files.reading.sites import element_named
@@ -20,21 +21,19 @@ _Row = tuple[list[str], str]  # the fields, and the comment after them
 _WEIGHABLE = np.array([number for number in range(1, 95) if number != 84])
 
 
-def data_frames(path: Path) -> Iterator[Frame]:
-    yield partial(_parse_data, path)
-
-
 def dump_frames(path: Path) -> Iterator[Frame]:
+    _check_units("".join(islice(read_lines(path), 2)))
     columns = next((line.split() for line in read_lines(path) if line.startswith("ITEM: ATOMS")), [])
     if "element" not in columns and "mass" not in columns:
         raise StructureError("no element names: this LAMMPS dump has only type numbers. Dump the 'element' column too.")
     yield from general.frames(path, "lammps-dump-text")
 
 
-def _parse_data(path: Path) -> Atoms:
+def read_data(path: Path) -> Atoms:
     from ase.io.lammpsdata import read_lammps_data
 
     lines = list(read_lines(path))
+    _check_units(lines[0])
     sections, style = _sections(lines)
     rows = sections.get("Atoms", [])
     stated = next((int(fields[0]) for fields, _ in sections[""] if fields[1:] == ["atoms"]), 0)
@@ -53,7 +52,16 @@ def _parse_data(path: Path) -> Atoms:
     text = "".join(f"{' '.join(fields)}\n" for fields, _ in sections[""])
     text += "".join(["Atom Type Labels\n\n" * bool(labels), *(f"{key} {label}\n" for key, label in labels.items())])
     text += "Atoms\n\n" + "".join(f"{' '.join(fields)}\n" for fields, _ in rows)
-    return read_lammps_data(io.StringIO(f"\n{text}"), Z_of_type=_Elements(labels, masses), atom_style=style or None)
+    # Elements are settled afterwards, and only for the types that some atom has.
+    atoms = read_lammps_data(io.StringIO(f"\n{text}"), Z_of_type=defaultdict(int, {0: 0}), atom_style=style or None)
+    symbols = {kind: _element(str(kind), labels, masses) for kind in np.unique(atoms.arrays["type"])}
+    atoms.symbols = [symbols[kind] for kind in atoms.arrays["type"]]
+    return atoms
+
+
+def _check_units(header: str) -> None:
+    if style := re.search(r"(?:units =|ITEM: UNITS)\s+(si|cgs|electron|micro|nano)\b", header):
+        raise StructureError(f"lengths in LAMMPS's {style[1]} units are not in Å. Write it in metal or real units.")
 
 
 def _sections(lines: list[str]) -> tuple[dict[str, list[_Row]], str]:
@@ -72,32 +80,19 @@ def _sections(lines: list[str]) -> tuple[dict[str, list[_Row]], str]:
     return sections, style
 
 
-class _Elements(dict[int, int]):
-    """Atomic number by atom type, settled only for the types that some atom has."""
-
-    def __init__(self, labels: dict[str, str], masses: dict[str, tuple[str, str]]) -> None:
-        super().__init__()
-        self.labels, self.masses = labels, masses
-
-    def __bool__(self) -> bool:
-        return True
-
-    def __missing__(self, kind: int) -> int:
-        mass, note = self.masses.get(str(kind), ("", ""))
-        dummy = all(float(value) == 1 for value, _ in self.masses.values())  # as in reduced units
-        weighed = _element_weighing(mass) if mass and not dummy else None
-        names = [name for name in (self.labels.get(str(kind), ""), *note.split()[:1]) if element_named(name)]
-        # A force field's type such as CA or ho is no symbol: there the mass knows better.
-        named = next((element_named(name) for name in names if name.istitle() or not weighed), None)
-        symbol = named or weighed
-        if symbol is None:
-            evidence = f"its mass {mass} does not single one out" if mass else "it has no mass or label"
-            raise StructureError(
-                f"no element names: the element of LAMMPS atom type {kind} is unknown, since {evidence}. "
-                "Add an 'Atom Type Labels' section with the symbols."
-            )
-        self[kind] = atomic_numbers[symbol]
-        return self[kind]
+def _element(kind: str, labels: dict[str, str], masses: dict[str, tuple[str, str]]) -> str:
+    mass, note = masses.get(kind, ("", ""))
+    dummy = all(float(value) == 1 for value, _ in masses.values())  # as in reduced units
+    weighed = _element_weighing(mass) if mass and not dummy else None
+    names = [name for name in (labels.get(kind, ""), *note.split()[:1]) if element_named(name)]
+    # A force field's type such as CA or ho is no symbol: there the mass knows better.
+    if symbol := next((element_named(name) for name in names if name.istitle() or not weighed), weighed):
+        return symbol
+    evidence = f"its mass {mass} does not single one out" if mass else "it has no mass or label"
+    raise StructureError(
+        f"no element names: the element of LAMMPS atom type {kind} is unknown, since {evidence}. "
+        "Add an 'Atom Type Labels' section with the symbols."
+    )
 
 
 def _element_weighing(text: str) -> str | None:

@@ -1,35 +1,36 @@
-"""Protein Data Bank files, with what ASE passes over: symmetry, occupancy, the dummy cell and unnamed elements."""
+"""Protein Data Bank files, with what libraries pass over: symmetry, occupancy, the dummy cell and unnamed elements."""
 
-import io
+import re
 from collections.abc import Iterator
 from functools import partial
+from itertools import chain, pairwise
 from pathlib import Path
 
-import gemmi
 from ase import Atoms
-from ase.io.proteindatabank import read_proteindatabank
 
-from atomjit.files.reading.sites import element_named, refuse_partial
+from atomjit.files.reading import ipi
+from atomjit.files.reading.residues import elements, is_biological
+from atomjit.files.reading.sites import check_full, element_named
 from atomjit.files.reading.text import Frame, read_lines
 from atomjit.support.errors import StructureError
 
 
 def frames(path: Path) -> Iterator[Frame]:
-    cell = ""  # holds for every later model
+    cell = title = ""  # these hold for every later model
     sites: list[str] = []
-    for line in read_lines(path):
+    for line in chain(read_lines(path), ["END"]):
         if line.startswith("CRYST1"):
             cell = line
+        elif line.startswith("TITLE") and "cell{" in line:
+            title = line
         elif line.startswith(("ATOM", "HETATM")):
             sites.append(line.rstrip().ljust(80))
         elif line.startswith(("END", "MODEL")) and sites:
-            yield partial(_parse, cell, sites)
+            yield partial(_parse, title, cell, sites)
             sites = []
-    if sites:
-        yield partial(_parse, cell, sites)
 
 
-def _parse(cell: str, sites: list[str]) -> Atoms:
+def _parse(title: str, cell: str, sites: list[str]) -> Atoms:
     if cell and {float(length) for length in cell[6:33].split()} <= {0.0, 1.0}:
         cell = ""  # how the format says that there is no cell
     group = cell[55:66].strip()
@@ -41,24 +42,18 @@ def _parse(cell: str, sites: list[str]) -> Atoms:
     for site in sites:
         # Many programs write 0 where they have no occupancy to give.
         if site[54:60].strip() and 0 < float(site[54:60]) < 0.995:
-            refuse_partial(site[12:16].strip(), site[54:60].strip())
-    text = cell + "".join(f"{site[:76]}{_element(site).upper():>2}\n" for site in sites)
-    return read_proteindatabank(io.StringIO(text), read_arrays=False)
+            check_full(site[12:16].strip(), float(site[54:60]))
+    names, residues = [site[12:16].strip() for site in sites], [site[17:21].strip() for site in sites]
+    positions = [[float(site[start : start + 8]) for start in (30, 38, 46)] for site in sites]
+    atoms = Atoms(elements(names, residues, list(map(_stated_element, sites))), positions=positions, pbc=bool(cell))
+    if cell:
+        atoms.cell = [float(cell[start:end]) for start, end in pairwise((6, 15, 24, 33, 40, 47, 54))]
+    if charge := sum(int(site[79] + site[78]) for site in sites if re.fullmatch(r"\d[-+]", site[78:80])):
+        atoms.info["charge"] = charge
+    return ipi.apply_header(atoms, title, "angstrom")
 
 
-def _element(site: str) -> str:
-    """From its own column, or else from the atom's name, in which a one-letter symbol starts a column later."""
-    if stated := element_named(site[76:78].strip()):
-        return stated
-    name = site[12:16]
-    letters = name.strip().lstrip("0123456789")
-    short, long = element_named(letters[:1]), element_named(letters[:2]) if len(letters) > 1 else None
-    residue = gemmi.find_tabulated_residue(site[17:20].strip())
-    if short and (not long or (residue is not None and residue.is_standard() and letters.isupper())):
-        return short
-    if long and (not short or name[0].isalpha() or letters[1].islower()):
-        return long
-    raise StructureError(
-        f"no element names: atom {site[6:11].strip()} is called {letters!r}, which does not settle its element. "
-        "Fill in the element column (77 and 78)."
-    )
+def _stated_element(site: str) -> str | None:
+    """From its own column, or from a name laid out as only those of two-letter elements are."""
+    aligned = re.fullmatch(r"[A-Za-z]{2}\d? +", site[12:16]) and not is_biological(site[17:21].strip())
+    return element_named(site[76:78].strip()) or (element_named(site[12:14]) if aligned else None)

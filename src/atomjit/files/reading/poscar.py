@@ -1,35 +1,48 @@
-"""VASP's POSCAR. The header is put into the one form that ASE reads safely, and ASE does the rest."""
+"""VASP's POSCAR and XDATCAR. Each frame is put into the one form that ASE reads safely, and ASE does the rest."""
 
 import io
 import re
 from collections.abc import Iterator
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 
 from ase import Atoms
 from ase.data import atomic_numbers
 from ase.io.vasp import get_atomtypes, read_vasp
 
-from atomjit.files.reading.sites import element_named
+from atomjit.files.reading.sites import element_named, element_of
 from atomjit.files.reading.text import Frame, read_lines
 from atomjit.support.errors import StructureError
 
 _FORTRAN_EXPONENT = re.compile(r"(?<=[\d.])[dD](?=[-+]?\d)")
+_CONFIGURATION = re.compile(r"\s*(direct|cartesian)\s+configuration", re.IGNORECASE)
 
 
 def frames(path: Path) -> Iterator[Frame]:
-    yield partial(_parse, path)
+    header: list[str] = []
+    block: list[str] = []  # since the last configuration began
+    for line in read_lines(path):
+        if _CONFIGURATION.match(line):
+            if header:
+                end = 1 + len(list(takewhile(_is_site, map(str.split, block[1:]))))
+                yield partial(_parse, path, header + block[:end])
+                block = block[end:]
+            # The header is repeated only where the cell varies.
+            header, block = block if "".join(block).strip() else header, []
+        block.append(line)
+    yield partial(_parse, path, header + block)
 
 
-def _parse(path: Path) -> Atoms:
-    title, *lines = list(read_lines(path)) or [""]
+def _parse(path: Path, text: list[str]) -> Atoms:
+    title, *lines = text or [""]
     rows = [re.split(r"[!#]", line)[0].split() for line in lines]
     if len(rows) < 7:
         raise StructureError("a POSCAR has at least 8 lines, and this file has fewer. It may be cut short.")
     # VASP wraps the names and the counts after twenty of each.
     at = 4
     names: list[str] = []
-    while rows[at] and not rows[at][0].isdecimal() and not _is_number(rows[at][0]):
+    while rows[at] and not _is_number(rows[at][0]):
         names += rows[at]
         at += 1
     counts: list[int] = []
@@ -46,8 +59,16 @@ def _parse(path: Path) -> Atoms:
     mode = "".join(rows[at][:1])
     if _is_number(mode):
         raise StructureError(f"line {at + 2} should say Direct or Cartesian, but holds numbers. Add that line.")
-    sites = _sites(rows, at + 1, sum(counts))
-    symbols = [_symbol(name) for name in names] or _infer_symbols(path, title, counts, sites)
+    sites = list(takewhile(_is_site, rows[at + 1 :]))
+    if len(sites) != sum(counts):
+        raise StructureError(
+            f"the counts add up to {sum(counts)} atoms, but {len(sites)} lines of coordinates follow, "
+            f"up to line {at + len(sites) + 2}. Correct the counts or the next line."
+        )
+    rest = rows[at + 1 + len(sites) :]  # at most velocities
+    if (mode and rows[at] in rest[6:]) or (not mode and any(rest)):
+        raise StructureError("more structures follow, with no 'Direct configuration=' lines. Give each its own file.")
+    symbols = [element_of(name) for name in names] or _infer_symbols(path, title, counts, sites)
 
     clean = [["-"], *rows[:4], symbols, [str(count) for count in counts], *[["Selective"]] * selective, [mode or "D"]]
     clean += [site[:3] + (_flags(site) if selective else []) for site in sites]
@@ -58,16 +79,8 @@ def _is_number(word: str) -> bool:
     return re.fullmatch(r"[-+]?[\d.][\d.eEdD+-]*", word) is not None
 
 
-def _sites(rows: list[list[str]], start: int, count: int) -> list[list[str]]:
-    end = start
-    while end < len(rows) and len(rows[end]) >= 3 and _is_number(rows[end][0]):
-        end += 1
-    if end - start != count:
-        raise StructureError(
-            f"the counts add up to {count} atoms, but {end - start} lines of coordinates follow, "
-            f"up to line {end + 1}. Correct the counts or the next line."
-        )
-    return rows[start:end]
+def _is_site(row: list[str]) -> bool:
+    return len(row) >= 3 and _is_number(row[0])
 
 
 def _flags(site: list[str]) -> list[str]:
@@ -77,26 +90,15 @@ def _flags(site: list[str]) -> list[str]:
     return flags
 
 
-def _element_of(label: str) -> str | None:
-    """Of a label such as Fe, Fe_pv, Fe_pv/6a2f546d or Fe2+."""
-    return element_named(re.split(r"[^A-Za-z]", label)[0])
-
-
-def _symbol(name: str) -> str:
-    if symbol := _element_of(name):
-        return symbol
-    raise StructureError(f"{name[:20]!r} on the line of element names is not an element. Use its symbol.")
-
-
 def _infer_symbols(path: Path, title: str, counts: list[int], sites: list[list[str]]) -> list[str]:
     """VASP 4 names no elements. Take them from labels on the atoms, the POTCAR, or a title that fits the counts."""
     starts = [sum(counts[:index]) for index in range(len(counts))]
     labels = [sites[start][-1] if len(sites[start]) in (4, 7) else "" for start in starts]
-    if all(_element_of(label) for label in labels):
-        return [_symbol(label) for label in labels]
+    if all(element_named(re.split(r"[^A-Za-z]", label)[0]) for label in labels):
+        return [element_of(label) for label in labels]
     for neighbour in (path.with_name("POTCAR"), path.with_name("OUTCAR")):
         if neighbour.is_file() and len(names := get_atomtypes(neighbour)) == len(counts):
-            return [_symbol(name) for name in names]
+            return [element_of(name) for name in names]
 
     words = [re.sub(r"_(?:sv|pv|d|s|h|GW)\b", "", word) for word in re.findall(r"\w+", title)]
     formulas = [terms for word in words if (terms := _formula(word))]

@@ -1,6 +1,6 @@
 """What every format must settle: one known element, fully present, on each site."""
 
-from typing import Any, NoReturn
+import re
 
 from ase import Atoms
 from ase.data import chemical_symbols
@@ -15,23 +15,19 @@ def element_named(text: str) -> str | None:
     return _SYMBOLS.get(text.upper())
 
 
-def with_deuterium(symbols: list[str], **geometry: Any) -> Atoms:
-    """Atoms in which D is hydrogen with deuterium's mass."""
-    atoms = Atoms(["H" if symbol == "D" else symbol for symbol in symbols], **geometry)
-    if "D" in symbols:
-        atoms.set_masses([2.014101778 if symbol == "D" else None for symbol in symbols])
-    return atoms
+def element_of(label: str) -> str:
+    """Of a label such as Fe, Fe_pv, Fe_pv/6a2f546d or Fe2+."""
+    if symbol := element_named(re.split(r"[^A-Za-z]", label)[0]):
+        return symbol
+    raise StructureError(f"{label[:20]!r} is not an element. Use its symbol, or remove the site.")
 
 
-def is_full(occupancy: float | str) -> bool:
-    return abs(float(occupancy) - 1) < 1e-3
-
-
-def refuse_partial(site: str, occupancy: object) -> NoReturn:
-    raise StructureError(
-        f"partial occupancy: site {site} has occupancy {occupancy}, so the file gives an average and not one "
-        "structure. Make an ordered supercell first."
-    )
+def check_full(site: object, *shares: float) -> None:
+    if len(shares) != 1 or abs(shares[0] - 1) >= 1e-3:
+        raise StructureError(
+            f"partial occupancy: site {site} has occupancy {', '.join(map(str, shares))}, so the file gives an average "
+            "and not one structure. Make an ordered supercell first."
+        )
 
 
 def check_definite(atoms: Atoms) -> None:
@@ -42,7 +38,6 @@ def check_definite(atoms: Atoms) -> None:
         raise StructureError(f"atom {atom} has no element (Z = {atoms.numbers[atom]}). Name its element or remove it.")
     # ASE fills a shared site with its majority element, and carries the truth along in this entry.
     occupancies = atoms.info.get("occupancy")
-    if isinstance(occupancies, dict):
-        for site, shares in occupancies.items():
-            if isinstance(shares, dict) and not all(isinstance(s, str) or is_full(s) for s in shares.values()):
-                refuse_partial(site, ", ".join(f"{symbol} {share}" for symbol, share in shares.items()))
+    for site, shares in occupancies.items() if isinstance(occupancies, dict) else ():
+        if isinstance(shares, dict):  # a share that the file left unknown is a string
+            check_full(site, *(1 if isinstance(share, str) else share for share in shares.values()))

@@ -12,21 +12,27 @@ from ase import Atoms
 from ase.data import chemical_symbols
 from ase.io.extxyz import key_val_str_to_dict, read_xyz
 
+from atomjit.files.reading import ipi
 from atomjit.files.reading.sites import element_named
 from atomjit.files.reading.text import Frame, read_lines
 from atomjit.support.errors import StructureError
 
-_SPECIAL_KEYS = {"lattice": "Lattice", "properties": "Properties", "pbc": "pbc"}
-_SPECIAL_KEY = re.compile(r"(?<!\S)(lattice|properties|pbc)(?=\s*=)", re.IGNORECASE)
+_BY_NUMBER = {str(number): symbol for number, symbol in enumerate(chemical_symbols) if number}
+_SPECIAL_KEYS = {"lattice": " Lattice", "properties": " Properties", "pbc": " pbc"}
+_SPECIAL_KEY = re.compile(r"(?<![\w.-])(lattice|properties|pbc)(?=\s*=)", re.IGNORECASE)
+# ASE lets any quote or bracket open a value, so that the apostrophe of a name swallows the rest of the line.
+_ENCLOSED = r"""(?<![^\s=])(?:"(?:\\.|[^"\\])*"|'[^']*'|\{[^{}]*\}|\[[^][]*\])(?![^\s=,;])"""
+_ENCLOSED_OR_STRAY = re.compile(rf"""({_ENCLOSED}|\\.)|["'{{[]""")
+# ASE refuses these labels unless they have nine numbers.
+_VOIGT = re.compile(r'(?<!\S)(?=(?:stress|virial)="\s*(?:[^\s"]+\s+){5}[^\s"]+\s*")')
 
 
 def frames(path: Path) -> Iterator[Frame]:
     lines = enumerate(read_lines(path), start=1)
-    header = next(lines, None)
-    while header is not None:
-        number, text = header
+    number, text = next(lines, (0, ""))
+    while text:
         if text.isspace():
-            header = next(lines, None)
+            number, text = next(lines, (0, ""))
             continue
         if not text.strip().isdecimal():
             raise StructureError(
@@ -41,28 +47,32 @@ def frames(path: Path) -> Iterator[Frame]:
                 f"line {number} announces {count} atoms, but {listed} follow the comment line. "
                 "The file is cut short, or the count is wrong, or the comment line is missing."
             )
-        while (header := next(lines, None)) is not None and header[1].lstrip().startswith("VEC"):
-            body.append(header[1])
-        if header is not None and len(header[1].split()) >= 4 and element_named(header[1].split()[0]):
+        while (following := next(lines, (0, "")))[1].lstrip().startswith("VEC"):
+            body.append(following[1])
+        if len(fields := following[1].split()) >= 4 and element_named(fields[0]):
             raise StructureError(f"line {number} announces {count} atoms, but more follow. Correct the count.")
         yield partial(_parse, number, count, body)
+        number, text = following
 
 
 def _parse(first_line: int, count: int, body: list[str]) -> Atoms:
     comment = _SPECIAL_KEY.sub(lambda match: _SPECIAL_KEYS[match[1].lower()], body[0])
     rows = body[1 : count + 1]
+    if comment.lstrip().startswith("Atoms. Timestep:") and any(row.lstrip()[:1].isdecimal() for row in rows):
+        raise StructureError("no element names: LAMMPS wrote type numbers here. Name them with 'dump_modify element'.")
     if "Properties" not in comment or re.search(r"Properties\s*=\s*\"?species:", comment):
         rows = [_with_symbol(row, number) for number, row in enumerate(rows, start=first_line + 2)]
     text = "".join([f"{count}\n", comment, *rows, *body[count + 1 :]])
-    return next(read_xyz(io.StringIO(text), 0, properties_parser=_parse_comment))
+    atoms = next(read_xyz(io.StringIO(text), 0, properties_parser=_parse_comment))
+    return ipi.apply_header(atoms, comment, "atomic_unit") if ipi.CELL.search(comment) else atoms
 
 
 def _parse_comment(line: str) -> dict[str, Any]:
-    if _SPECIAL_KEY.search(line):
-        return key_val_str_to_dict(line)
-    if re.fullmatch(r"""(?:[\w.-]+=(?:"[^"]*"|[^\s"'=]+)(?:\s+|$))+""", line):
-        return key_val_str_to_dict(line)
-    return {"comment": line}
+    if _SPECIAL_KEY.search(line) or re.fullmatch(r"""(?:[\w.-]+=(?:"[^"]*"|[^\s"=]+)(?:\s+|$))+""", line):
+        escaped = _ENCLOSED_OR_STRAY.sub(lambda match: match[1] or "\\" + match[0], line)
+        return key_val_str_to_dict(_VOIGT.sub("voigt_", escaped))
+    charge = re.search(r"(?i)(?<!\S)charge\s*[=:]\s*([-+]?\d+)(?![^\s,;])", line)
+    return {"comment": line} | ({"charge": int(charge[1])} if charge else {})
 
 
 def _with_symbol(row: str, number: int) -> str:
@@ -70,10 +80,7 @@ def _with_symbol(row: str, number: int) -> str:
     name, *values = row.split() or [""]
     if len(values) < 3:
         raise StructureError(f"line {number} should hold an element and three coordinates, not {row.strip()[:60]!r}.")
-    if name.isdecimal() and 0 < int(name) < len(chemical_symbols):
-        symbol: str | None = chemical_symbols[int(name)]
-    else:
-        symbol = element_named(name.rstrip("0123456789_+-"))
+    symbol = _BY_NUMBER.get(name) or element_named(name.rstrip("0123456789_+-"))
     if symbol is None:
         raise StructureError(f"line {number} starts with {name[:20]!r}, which is not an element. Use its symbol.")
     return f"{symbol} {re.sub(r'(?<=[0-9.])[dD](?=[-+][0-9]+( |$))', 'e', ' '.join(values))}\n"
