@@ -4,7 +4,7 @@ import io
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import islice
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -22,10 +22,16 @@ _WEIGHABLE = np.array([number for number in range(1, 95) if number != 84])
 
 
 def dump_frames(path: Path) -> Iterator[Frame]:
-    _check_units("".join(islice(read_lines(path), 2)))
-    columns = next((line.split() for line in read_lines(path) if line.startswith("ITEM: ATOMS")), [])
+    lines = read_lines(path)
+    _check_units(next(lines, "") + next(lines, ""))
+    columns = next((line.split()[2:] for line in lines if line.startswith("ITEM: ATOMS")), [])
     if "element" not in columns and "mass" not in columns:
         raise StructureError("no element names: this LAMMPS dump has only type numbers. Dump the 'element' column too.")
+    if "element" not in columns:  # ASE takes the nearest element, however far
+        rows = takewhile(lambda row: len(row) == len(columns) and row[0] != "ITEM:", map(str.split, lines))
+        masses = {row[columns.index("mass")] for row in rows}
+        if all(float(mass) == 1 for mass in masses) or not all(map(_element_weighing, masses)):
+            raise StructureError("no element names: the masses do not single them out. Dump the 'element' column too.")
     yield from general.frames(path, "lammps-dump-text")
 
 

@@ -30,7 +30,7 @@ def _parse(path: Path, record: str) -> Atoms:
     stated = {"charge": Chem.GetFormalCharge(molecule), "spin": sum(site.GetNumRadicalElectrons() for site in sites)}
     atoms.info = {key: value for key, value in stated.items() if value}
     # Some programs list no bonds, or make them all single, and then valences say little.
-    if (implied := sum(site.GetTotalNumHs() for site in sites)) and molecule.GetNumBonds():
+    if (implied := sum(site.GetTotalNumHs() for site in sites)) and (molecule.GetNumBonds() or len(sites) == 1):
         if 1 not in atoms.numbers:
             raise StructureError(f"the bonds imply {implied} hydrogen atoms with no positions. Add them (obabel -h).")
         warnings.warn(f"{path}: the bonds imply {implied} more hydrogen atoms, which are left out.", stacklevel=2)

@@ -80,7 +80,7 @@ def _is_number(word: str) -> bool:
 
 
 def _is_site(row: list[str]) -> bool:
-    return len(row) >= 3 and _is_number(row[0])
+    return len(row) >= 3 and all(map(_is_number, row[:3]))
 
 
 def _flags(site: list[str]) -> list[str]:
