@@ -1,6 +1,6 @@
 """The server against the library, on WBM structures, over loopback.
 
-    python benchmarks/serve.py          throughput, added latency and overload
+    python benchmarks/serve.py          throughput, added latency, overload and the page's uploads
     python benchmarks/serve.py soak     20,000 mixed requests, each answer checked
 
 The exit status is 1 if a target is missed.
@@ -9,6 +9,7 @@ The exit status is 1 if a target is missed.
 import argparse
 import asyncio
 import contextlib
+import io
 import json
 import random
 import statistics
@@ -194,6 +195,25 @@ async def overload(server: Server, potential: Potential, structures: list[Atoms]
     }
 
 
+async def upload(server: Server, potential: Potential, structures: list[Atoms]) -> dict:
+    """From sending a small file to having its results and picture. The first comes before the page has prepared."""
+    milliseconds: dict[str, list[float]] = {}
+    async with Connection(server) as connection:
+        for atoms in structures[:20]:
+            for name, file_format in {"a.cif": "cif", "POSCAR": "vasp", "a.xyz": "extxyz"}.items():
+                stream = io.BytesIO() if file_format == "cif" else io.StringIO()
+                ase.io.write(stream, atoms, format=file_format)
+                body = stream.getvalue() if file_format == "cif" else stream.getvalue().encode()
+                await connection.ask(encode(fields(atoms)))  # compiles its size
+                start = time.perf_counter()
+                status, reply = await connection.ask(body, f"POST /page/predict?name={name}")
+                milliseconds.setdefault(file_format, []).append(1000 * (time.perf_counter() - start))
+                if status != 200:
+                    sys.exit(f"A good file got {status}: {reply!r}")
+    medians = {f"{name}_ms": round(statistics.median(times)) for name, times in milliseconds.items()}
+    return {"first_ms": round(milliseconds["cif"][0]), **medians, "met": max(medians.values()) < 300}
+
+
 def spoiled(good: dict, chooser: random.Random) -> bytes:
     count = len(good["numbers"])
     changes = [
@@ -277,7 +297,7 @@ async def soak(server: Server, potential: Potential, structures: list[Atoms], to
 
 
 def main() -> int:
-    parts = {part.__name__: part for part in (throughput, latency, overload, soak)}
+    parts = {part.__name__: part for part in (throughput, latency, overload, upload, soak)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", nargs="?", choices=parts, help="run only this part")
     parser.add_argument("--shared", type=Path, default=CHECKOUT.parent / "shared")
@@ -290,7 +310,7 @@ def main() -> int:
     folder.mkdir(exist_ok=True)
     met = True
     with serving(arguments.model) as server:
-        for name in [arguments.part] if arguments.part else ["throughput", "latency", "overload"]:
+        for name in [arguments.part] if arguments.part else ["throughput", "latency", "overload", "upload"]:
             figures = asyncio.run(parts[name](server, potential, structures))
             print(name, *(f"  {key}: {value}" for key, value in figures.items()), sep="\n", flush=True)
             (folder / f"serve-{name}.json").write_text(json.dumps(figures, indent=1))

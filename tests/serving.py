@@ -1,6 +1,8 @@
 """Real `atomjit serve` processes on loopback, for the tests that need one."""
 
 import contextlib
+import http.client
+import io
 import json
 import os
 import re
@@ -11,6 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import ase.io
 import httpx
 import numpy as np
 import pytest
@@ -71,6 +74,12 @@ def serving(*arguments, key=None, ready=True):
             process.kill()
 
 
+def read_reply(connection):
+    with http.client.HTTPResponse(connection) as response:
+        response.begin()
+        return response.status, json.load(response)
+
+
 def wait_for(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not condition():
@@ -96,6 +105,12 @@ def silicon(repeat=1, seed=0):
 def fields(atoms, **more):
     arrays = {"numbers": atoms.numbers, "positions": atoms.positions, "cell": atoms.cell.array, "pbc": atoms.pbc}
     return {name: array.tolist() for name, array in arrays.items()} | more
+
+
+def written(atoms, file_format):
+    stream = io.BytesIO() if file_format == "cif" else io.StringIO()
+    ase.io.write(stream, atoms, format=file_format)
+    return stream.getvalue().decode() if file_format == "cif" else stream.getvalue()
 
 
 def assert_same(reply, expected):

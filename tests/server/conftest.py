@@ -16,6 +16,6 @@ def guarded(sevennet, nequix, tmp_path_factory):
     nequix.save(path)
     limits = {"body-bytes": 50_000, "depth": 6, "atoms": 100, "edges": 20_000, "batch": 5, "queue": 4}
     flags = [f"--max-{name}={value}" for name, value in limits.items()]
-    flags += ["--max-queue-bytes=60000", "--body-timeout=3"]
+    flags += ["--max-queue-bytes=60000", "--body-timeout=3", "--header-timeout=1"]
     with serving("--model", "sevennet-0", "--model", path, *flags, key="open sesame") as server:
         yield server

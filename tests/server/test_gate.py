@@ -1,12 +1,13 @@
 import contextlib
 import json
+import socket
 import urllib.error
 import urllib.request
 
 import httpx
 import pytest
 from ase import Atoms
-from serving import fields, silicon, wait_for
+from serving import fields, read_reply, serving, silicon, wait_for
 
 GOOD = fields(silicon())
 
@@ -25,7 +26,8 @@ def test_route_needs_the_key(guarded, route, header):
         del request.headers["Authorization"]
     response = guarded.http.send(request)
     assert (response.status_code, response.headers["WWW-Authenticate"]) == (401, "Bearer")
-    assert "API key" in response.json()["error"]
+    assert "header 'Authorization: Bearer KEY'" in response.json()["error"]
+    assert "api_key=" not in response.json()["error"]
 
 
 @pytest.mark.parametrize("path", ["/health", "/", "/static/page.js", "/docs", "/openapi.json"])
@@ -88,6 +90,43 @@ def test_full_queue_says_503_and_recovers(guarded, bodies, flag):
         assert guarded.http.get("/health").status_code == 200
     wait_for(lambda: guarded.metric("atomjit_queue_depth") == 0)
     assert guarded.post(GOOD).status_code == 200
+
+
+def test_nobody_without_the_key_takes_a_place_in_the_queue(guarded):
+    paths = ["/health", "/", "/docs", "/openapi.json", "/static/page.js", "/predict", "/absent"]
+    with contextlib.ExitStack() as stack:
+        unfinished = [stack.enter_context(guarded.open(b"{", path, 100, {"Authorization": "none"})) for path in paths]
+        assert list(map(status_of, unfinished)) == [405] * 5 + [401] * 2
+        assert guarded.metric("atomjit_queue_depth") == 0
+        assert guarded.post(GOOD).status_code == 200
+
+
+def test_connection_that_brings_no_whole_header_is_closed(guarded):
+    request = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
+    with contextlib.ExitStack() as stack:
+        silent, half, used, dripping, idle = (
+            stack.enter_context(socket.create_connection(("127.0.0.1", guarded.port), timeout=30)) for _ in range(5)
+        )
+        for connection in (idle, used):
+            connection.sendall(request)
+            assert read_reply(connection)[0] == 200
+        for connection in (half, used, dripping):
+            connection.sendall(request[:-4])
+        with pytest.raises(ConnectionError):
+            wait_for(lambda: dripping.sendall(b"x"), 30)
+        assert [connection.recv(1) for connection in (silent, half, used)] == [b""] * 3
+        idle.sendall(request)
+        assert read_reply(idle)[0] == 200
+
+
+def test_reply_that_nobody_reads_loses_its_place():
+    # The error of each entry is quick to make, and together they overfill the sockets' buffers.
+    body = json.dumps({"structures": [0] * 100_000}).encode()
+    with serving("--reply-timeout=2", "--max-batch=100000") as server, server.open(body, "/predict/batch") as deaf:
+        assert status_of(deaf) == 200
+        assert server.metric("atomjit_queue_depth") == 1
+        wait_for(lambda: server.metric("atomjit_queue_depth") == 0, 30)
+        assert len(server.post(body, "/predict/batch").json()["results"]) == 100_000
 
 
 def test_stalled_upload_loses_its_place(guarded):

@@ -51,7 +51,9 @@ WITHOUT_NUMBERS = {name: value for name, value in GOOD.items() if name != "numbe
 @pytest.mark.parametrize("name", AWKWARD)
 def test_awkward_structure_gets_the_local_answer_from_each_model(guarded, sevennet, nequix, name):
     for model, potential in {None: sevennet, "sevennet-0": sevennet, "mine": nequix}.items():
-        assert_same(guarded.post(fields(AWKWARD[name], model=model)).json(), potential.predict([AWKWARD[name]])[0])
+        reply = guarded.post(fields(AWKWARD[name], model=model)).json()
+        assert_same(reply, potential.predict([AWKWARD[name]])[0])
+        assert (reply["model"], reply["warnings"]) == (model or "sevennet-0", [])
 
 
 @pytest.mark.parametrize("name", UNUSABLE)
@@ -85,10 +87,11 @@ def test_json_saved_on_windows_is_read(server, sevennet, encoding):
         (b'{"numbers": [14], "numbers": [6], "positions": [[0, 0, 0]]}', 400, "'numbers' is given more than once"),
         (b'{"numbers": [' + b"1" * 5000 + b"]}", 400, "digits"),
         (b'"' + b'\\"' * 500_000, 400, "Unterminated string"),
-        (b"[" * 100_000, 422, "nested 100000 levels"),
+        (b"[" * 100_000, 422, "deeper than the 16 levels"),
         (b'{"numbers": [14], "positions": [[1e999, 0, 0]]}', 422, "atom 0"),
         ([GOOD], 422, "Expected a JSON object"),
         ({"numbers": [14]}, 422, "'positions' is missing"),
+        (b"[" + b"[[]]," * 200_000 + b"[]]", 413, "too many for the 20000 atoms"),
         (GOOD | {"charge": 1}, 422, "Unknown field 'charge'"),
         (GOOD | {"\ud800": 1}, 422, "Unknown field"),
         (GOOD | {"numbers": [14, True]}, 422, "numbers[1] is true"),
@@ -144,6 +147,7 @@ def test_bad_entries_of_a_batch_leave_their_neighbours_alone(server, sevennet):
 
 def test_batch_may_mix_models_or_be_empty(guarded, sevennet, nequix):
     results = guarded.post({"structures": [GOOD | {"model": "mine"}, GOOD]}, "/predict/batch").json()["results"]
+    assert [result["model"] for result in results] == ["mine", "sevennet-0"]
     assert_same(results[0], nequix.predict([bulk("Si")])[0])
     assert_same(results[1], sevennet.predict([bulk("Si")])[0])
     assert guarded.post({"structures": []}, "/predict/batch").json() == {"results": []}

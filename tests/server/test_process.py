@@ -1,4 +1,3 @@
-import http.client
 import json
 import os
 import select
@@ -13,17 +12,11 @@ import numpy as np
 import psutil
 import pytest
 from ase import Atoms
-from serving import assert_same, fields, serving, silicon, wait_for
+from serving import assert_same, fields, read_reply, serving, silicon, wait_for
 
 from atomjit.server.limits import Limits
 from atomjit.server.process import exposure_warning
 from atomjit.support.cache import cache_folder
-
-
-def read_reply(connection):
-    with connection, http.client.HTTPResponse(connection) as response:
-        response.begin()
-        return response.status, json.load(response)
 
 
 def test_it_listens_on_loopback_only_by_default(server):
@@ -69,6 +62,8 @@ def test_life_from_loading_to_sigterm(sevennet):
         assert_same(reply, sevennet.predict([silicon()])[0])
         assert read_reply(endless) == (503, {"error": "The server is stopping. Send the request again."})
         assert server.process.wait(10) == 0
+        accepted.close()
+        endless.close()
 
 
 def test_compilation_stalls_neither_status_routes_nor_compiled_sizes(server, tmp_path, monkeypatch):

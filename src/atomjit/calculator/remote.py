@@ -62,7 +62,8 @@ class RemoteCalculator(ModelCalculator):
         fields = _fields(reply)
         if reply.status == 200 and "energy" in fields and "forces" in fields:
             energies, stress = (_array_or_none(fields.get(name)) for name in ("energies", "stress"))
-            return Result(fields["energy"], energies, np.array(fields["forces"], dtype=float), stress)
+            warnings = tuple(fields.get("warnings", ()))  # an older server sends none
+            return Result(fields["energy"], energies, np.array(fields["forces"], dtype=float), stress, warnings)
         if "error" in fields:
             raise _ERRORS.get(reply.status, ServerError)(fields["error"])
         raise ServerError(

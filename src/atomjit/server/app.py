@@ -15,9 +15,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from atomjit.server import schemas
 from atomjit.server.batcher import Outcome
 from atomjit.server.gate import OPEN_PATHS, Gate
-from atomjit.server.page import add_page
+from atomjit.server.page.routes import add_page
 from atomjit.server.parsing import parse_batch, parse_structure
-from atomjit.server.replies import Refusal, error_fields, json_response, refusal_for, result_fields
+from atomjit.server.replies import Refusal, error_fields, json_response, refusal_for, result_fields, wrong_route
 from atomjit.server.service import Service
 from atomjit.support.errors import AtomjitError
 
@@ -77,8 +77,8 @@ def _add_predictions(app: FastAPI, service: Service) -> Endpoint:
     async def predict(request: Request) -> Response:
         """Energy, forces and stress of one structure."""
         query = await service.code(request, parse_structure, request.state.body, service.limits)
-        result = await service.predict(request, query)
-        return await service.code(request, lambda: json_response(result_fields(result)))
+        answer = await service.predict(request, query)
+        return await service.code(request, lambda: json_response(result_fields(answer)))
 
     @app.post(
         "/predict/batch",
@@ -126,8 +126,7 @@ def _batch_response(outcomes: Sequence[Outcome]) -> Response:
 
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        message = f"{error.detail}: {request.method} {request.scope['path'][:100]}. /docs lists the routes."
-        error = Refusal(error.status_code, message, error.headers)
+        error = wrong_route(error.status_code, request.method, request.scope["path"], error.headers)
     return refusal_for(error).response()
 
 

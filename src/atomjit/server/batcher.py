@@ -17,14 +17,14 @@ from ase import Atoms
 from atomjit.server.limits import Limits
 from atomjit.server.metrics import Metrics
 from atomjit.server.queues import FairQueue
-from atomjit.structures.result import Result
+from atomjit.server.replies import Answer
 from atomjit.support.errors import StructureError, TooLargeError
 
 if TYPE_CHECKING:
     from atomjit.potential.engine import Engine
     from atomjit.structures.graph import Graph
 
-Outcome = Result | Exception
+Outcome = Answer | Exception
 
 # A structure past either runs alone, beside the small ones. A batch stops growing at either.
 SMALL_ATOMS = 256
@@ -152,7 +152,7 @@ class Batcher:
         if not tasks:
             return
         try:
-            outcomes = tasks[0].work.engine.evaluate(graphs)
+            results = tasks[0].work.engine.evaluate(graphs)
         except Exception as error:
             if len(tasks) == 1:
                 _fail(tasks[0], error)
@@ -160,8 +160,9 @@ class Batcher:
                 for task, graph in zip(tasks, graphs, strict=True):
                     self._run([task], [graph])
         else:
-            self._metrics.batch_size.labels(tasks[0].work.model).observe(len(tasks))
-            _deliver(tasks, outcomes)
+            model = tasks[0].work.model
+            self._metrics.batch_size.labels(model).observe(len(tasks))
+            _deliver(tasks, [each if isinstance(each, Exception) else Answer(model, each) for each in results])
 
 
 def _repeat(step: Callable[[], None]) -> None:

@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from atomjit.server.limits import Limits
 from atomjit.server.metrics import Metrics
-from atomjit.server.replies import RETRY_SOON, Refusal
+from atomjit.server.replies import RETRY_SOON, Refusal, wrong_route
 
 # Every other path needs the key, so that a new route is closed unless it is opened here.
 OPEN_PATHS = {"/", "/health", "/docs", "/openapi.json"}
@@ -60,11 +60,15 @@ class Gate:
             await send(message)
 
         try:
-            self._check_key(scope)
-            if scope["method"] == "POST":
-                await self._admit(scope, receive_and_note, send_and_count)
-            else:
+            is_open = scope["path"] in OPEN_PATHS or scope["path"].startswith(OPEN_FOLDERS)
+            if not is_open:
+                self._check_key(scope)
+            if scope["method"] != "POST":
                 await self._app(scope, receive, send_and_count)
+            elif is_open:  # a place in the queue is only for those who have shown the key
+                raise wrong_route(405, "POST", scope["path"], {"Allow": "GET"})
+            else:
+                await self._admit(scope, receive_and_note, send_and_count)
         except Refusal as refusal:
             if unread:
                 await _refuse_unread(refusal.response(), receive, send_and_count)
@@ -85,7 +89,7 @@ class Gate:
             self._metrics.errors.labels(status).inc()
 
     def _check_key(self, scope: Scope) -> None:
-        if self._key_digest is None or scope["path"] in OPEN_PATHS or scope["path"].startswith(OPEN_FOLDERS):
+        if self._key_digest is None:
             return
         scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
         # Digests have one length, so the time taken does not give away the key's either.
@@ -93,7 +97,8 @@ class Gate:
         if not hmac.compare_digest(offered, self._key_digest) or scheme.lower() != "bearer":
             raise Refusal(
                 401,
-                "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY', or as api_key=KEY.",
+                "The API key is missing or wrong. Send it in the header 'Authorization: Bearer KEY'. "
+                "In Python, RemoteCalculator does that with its api_key argument.",
                 {"WWW-Authenticate": "Bearer"},
             )
 

@@ -19,5 +19,7 @@ class Limits:
     max_batch: int = _limit(1_000, "structures in one request")
     max_queue: int = _limit(256, "requests accepted and not yet answered")
     max_queue_bytes: int = _limit(256 * MIB, "bytes in those requests together")
+    header_timeout: int = _limit(20, "seconds a client may take to send its request's header")
     body_timeout: int = _limit(60, "seconds a client may take to send its request's body")
+    reply_timeout: int = _limit(60, "seconds a client may take to read its reply")
     shutdown_timeout: int = _limit(25, "seconds to finish accepted requests after SIGTERM")

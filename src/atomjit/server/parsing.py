@@ -1,26 +1,18 @@
-"""From a request's bytes to `Atoms`. Only the form is checked here; the engine judges the geometry."""
+"""From a request's body to `Atoms`. Only the form is checked here; the engine judges the geometry."""
 
 import json
-import re
 import reprlib
-from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from ase import Atoms
 from ase.data import atomic_numbers
 from pydantic import BaseModel, ValidationError
 
+from atomjit.server.decoding import Document
 from atomjit.server.limits import Limits
-from atomjit.server.replies import Refusal
 from atomjit.server.schemas import Batch, Structure
 from atomjit.support.errors import StructureError, TooLargeError
-
-# The closing quote is optional so that an unterminated string is scanned once, not once for each quote inside it.
-_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
-_DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
-_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
 
 @dataclass(frozen=True)
@@ -30,24 +22,27 @@ class Query:
 
 
 def parse_structure(body: bytes, limits: Limits) -> Query:
-    return _query(_decode(body, limits), limits)
+    return _query(Document(body, limits).whole(), limits)
 
 
 def parse_batch(body: bytes, limits: Limits) -> list[Query | StructureError]:
-    document = _decode(body, limits)
-    _check_fields(document, Batch)
-    entries = document["structures"]
+    document = Document(body, limits)
+    outline, spans = document.outline()
+    _check_fields(outline, Batch)
+    entries = outline["structures"]
     if not isinstance(entries, list):
-        raise StructureError(f"structures must be a list of what /predict takes, not {_quote(entries)}.")
+        given = "an object" if isinstance(entries, dict) else _quote(entries)
+        raise StructureError(f"structures must be a list of what /predict takes, not {given}.")
     if len(entries) > limits.max_batch:
         raise TooLargeError(
             f"The batch has {len(entries)} structures and this server takes {limits.max_batch} (--max-batch). "
             "Split it into several requests."
         )
     queries: list[Query | StructureError] = []
+    unread = iter(spans)
     for entry in entries:
         try:
-            queries.append(_query(entry, limits))
+            queries.append(_query(document.entry(next(unread)) if isinstance(entry, dict | list) else entry, limits))
         except StructureError as error:
             queries.append(type(error)(str(error)))  # without its traceback, which would keep the document alive
     return queries
@@ -59,33 +54,6 @@ def check_atom_count(count: int, limits: Limits) -> None:
             f"The structure has {count} atoms and this server takes {limits.max_atoms} (--max-atoms). "
             "Send a smaller one, or run it locally."
         )
-
-
-def _decode(body: bytes, limits: Limits) -> Any:
-    try:
-        text = body.decode(json.detect_encoding(body))
-        if (depth := _depth(text)) > limits.max_depth:
-            raise Refusal(
-                422,
-                f"The JSON is nested {depth} levels deep and this server takes {limits.max_depth} (--max-depth). "
-                "A structure needs 3 and a batch 5.",
-            )
-        return json.loads(text, object_pairs_hook=_without_repeats)
-    except (ValueError, RecursionError) as error:
-        raise Refusal(400, f"The body is not valid JSON: {error}. /docs has an example.") from None
-
-
-def _depth(text: str) -> int:
-    steps = _STRING.sub("", text).encode().translate(_DEPTH_STEPS, _NOT_BRACKETS)
-    return int(np.frombuffer(steps, np.int8).cumsum(dtype=np.int32).max(initial=0))
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields = dict(pairs)
-    if len(fields) < len(pairs):
-        [(name, _)] = Counter(name for name, _ in pairs).most_common(1)
-        raise ValueError(f"the field {_quote(name)} is given more than once")
-    return fields
 
 
 def _query(document: Any, limits: Limits) -> Query:

@@ -16,6 +16,7 @@ import uvicorn
 import uvloop
 
 from atomjit.server.app import build_app
+from atomjit.server.connection import connection_type
 from atomjit.server.limits import Limits
 from atomjit.server.service import Service, name_models
 from atomjit.support.errors import AtomjitError
@@ -47,7 +48,7 @@ def serve(
     server = uvicorn.Server(
         uvicorn.Config(
             build_app(service, api_key),
-            http="h11",  # httptools is quicker, but takes headers of any size and loses the body of an h2c upgrade
+            http=connection_type(limits),
             ws="none",
             lifespan="off",
             log_level="warning",

@@ -1,6 +1,8 @@
 """What the server says: results, and refusals as `{"error": "cause and remedy"}`."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
+from http import HTTPStatus
 from typing import Any
 
 from pydantic_core import to_json
@@ -10,6 +12,12 @@ from atomjit.structures.result import Result
 from atomjit.support.errors import ModelError, StructureError, TooLargeError
 
 RETRY_SOON = {"Retry-After": "1"}
+
+
+@dataclass(frozen=True)
+class Answer:
+    model: str  # as /models names it
+    result: Result
 
 
 class Refusal(Exception):
@@ -22,6 +30,10 @@ class Refusal(Exception):
 
     def response(self) -> Response:
         return json_response(error_fields(self), self.status, self.headers)
+
+
+def wrong_route(status: int, method: str, path: str, headers: Mapping[str, str] | None) -> Refusal:
+    return Refusal(status, f"{HTTPStatus(status).phrase}: {method} {path[:100]}. /docs lists the routes.", headers)
 
 
 def refusal_for(error: Exception) -> Refusal:
@@ -42,10 +54,13 @@ def error_fields(error: Exception) -> dict[str, str]:
     return {"error": str(refusal_for(error)).encode(errors="backslashreplace").decode()}
 
 
-def result_fields(result: Result) -> dict[str, Any]:
+def result_fields(answer: Answer) -> dict[str, Any]:
+    result = answer.result
     return {
+        "model": answer.model,
         "energy": float(result.energy),
         "energies": None if result.energies is None else result.energies.tolist(),
         "forces": result.forces.tolist(),
         "stress": None if result.stress is None else result.stress.tolist(),
+        "warnings": list(result.warnings),
     }

@@ -45,12 +45,14 @@ class Batch(BaseModel):
 
 
 class Prediction(BaseModel):
+    model: str = Field(description="the name of the model that answered, as in /models")
     energy: float = Field(description="eV")
     energies: list[float] | None = Field(description="eV for each atom, if the model gives them")
     forces: list[Vector] = Field(description="eV/Å")
     stress: Annotated[list[float], Field(min_length=6, max_length=6)] | None = Field(
         description="eV/Å³ as xx yy zz yz xz xy, compression negative; null unless the cell has three vectors"
     )
+    warnings: list[str] = Field(description="reasons to distrust the numbers, such as atoms implausibly close")
 
 
 class Error(BaseModel):

@@ -13,8 +13,7 @@ from atomjit.server.batcher import SMALL_ATOMS, Batcher, Outcome, Work
 from atomjit.server.limits import Limits
 from atomjit.server.metrics import Metrics
 from atomjit.server.parsing import Query
-from atomjit.server.replies import RETRY_SOON, Refusal, refusal_for
-from atomjit.structures.result import Result
+from atomjit.server.replies import RETRY_SOON, Answer, Refusal, refusal_for
 from atomjit.support.errors import ModelError
 
 if TYPE_CHECKING:
@@ -91,7 +90,7 @@ class Service:
             return function(*arguments)
         return await asyncio.get_running_loop().run_in_executor(self._coder, function, *arguments)
 
-    async def predict(self, request: Request, query: Query) -> Result:
+    async def predict(self, request: Request, query: Query) -> Answer:
         [outcome] = await self.predict_all(request, [query])
         if isinstance(outcome, Exception):
             raise refusal_for(outcome)
