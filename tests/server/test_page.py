@@ -112,6 +112,7 @@ def test_frame_can_be_picked_even_if_the_first_is_unusable(server, sevennet, pag
     page.fill("#frame", "2")
     page.keyboard.press("Enter")
     assert shown_energy(page) == pytest.approx(sevennet.predict(frames[2:])[0].energy, abs=2e-4)
+    assert page.inner_text("#source") == "XDATCAR, frame 2"
     drop(page, "POSCAR", written(molecule("N2", vacuum=4), "vasp"))
     expect(page.locator("#formula")).to_have_text("N2, 2 atoms")
     expect(page.locator("#frame")).to_be_hidden()
@@ -164,6 +165,8 @@ def test_markup_in_a_name_or_a_file_stays_text(server, page):
     expect(page.get_by_role("alert")).to_contain_text(f"{MARKUP}.xyz: line 1")
     assert page.get_by_role("alert").inner_text().count(MARKUP) == 2
     assert page.inner_text("#chosen") == f"{MARKUP}.xyz"
+    drop(page, f"{MARKUP}.xyz", written(molecule("H2O"), "xyz"))
+    expect(page.locator("#source")).to_have_text(f"{MARKUP}.xyz")
     assert page.locator("img").count() == 1
 
 

@@ -92,6 +92,7 @@ def test_json_saved_on_windows_is_read(server, sevennet, encoding):
         ([GOOD], 422, "Expected a JSON object"),
         ({"numbers": [14]}, 422, "'positions' is missing"),
         (b"[" + b"[[]]," * 200_000 + b"[]]", 413, "too many for the 20000 atoms"),
+        (GOOD | {"positions": [[[[]]]] * 1000}, 422, "lists and objects with little in them"),
         (GOOD | {"charge": 1}, 422, "Unknown field 'charge'"),
         (GOOD | {"\ud800": 1}, 422, "Unknown field"),
         (GOOD | {"numbers": [14, True]}, 422, "numbers[1] is true"),

@@ -15,12 +15,15 @@ import numpy as np
 
 from atomjit.server.limits import Limits
 from atomjit.server.replies import Refusal
-from atomjit.support.errors import TooLargeError
+from atomjit.support.errors import StructureError, TooLargeError
 
 # Twice what atoms and entries need, and some more, so that a near miss is still parsed and told its exact fault.
 _VALUES_FOR_AN_ATOM = 10
 _VALUES_FOR_AN_ENTRY = 2
 _SPARE_VALUES = 1000
+# Lists and objects cost the most to make. They are a fifth of a structure's values, and get a third and some more.
+_VALUES_FOR_A_LIST = 3
+_SPARE_LISTS = 100
 _ENTRY_DEPTH = 3  # {"structures": [{
 
 _STEPS = bytes((byte in b"[{") + 255 * (byte in b"]}") for byte in range(256))
@@ -39,8 +42,8 @@ class Document:
         self._plain = self._text.encode("ascii", "replace").replace(b"\\\\", b"??").replace(b'\\"', b"??")
         outside = ~np.logical_xor.accumulate(np.frombuffer(self._plain, np.uint8) == ord('"'))
         self._starts_value = np.frombuffer(self._plain.translate(_STARTS), bool) & outside
-        # Steps of one pass any usable limit before the sum can overflow.
-        self._depths = (np.frombuffer(self._plain.translate(_STEPS), np.int8) * outside).cumsum(dtype=np.int16)
+        self._steps = np.frombuffer(self._plain.translate(_STEPS), np.int8) * outside
+        self._depths = self._steps.cumsum(dtype=np.int16)  # it passes any usable limit before it can overflow
         if self._depths.max(initial=0) > limits.max_depth:
             raise Refusal(
                 422,
@@ -55,9 +58,7 @@ class Document:
 
     def outline(self) -> tuple[Any, list[slice]]:
         """A batch with its entries' lists and objects left empty, and where in the text each of those lies."""
-        inside = self._depths >= _ENTRY_DEPTH
-        inside[1:] &= inside[:-1]  # an entry's own brackets belong to the outline
-        count = np.count_nonzero(self._starts_value & ~inside)
+        count = np.count_nonzero(self._starts_value & (self._depths - self._steps < _ENTRY_DEPTH))
         if count > _VALUES_FOR_AN_ENTRY * self._limits.max_batch + _SPARE_VALUES:
             raise TooLargeError(
                 f"The batch has more entries than the {self._limits.max_batch} that this server takes (--max-batch). "
@@ -73,6 +74,7 @@ class Document:
             return _PARSER.decode("".join([*parts, self._text[position:]])), spans
 
     def entry(self, span: slice) -> Any:
+        """One of the values that `outline` left empty."""
         self._check_values(span)
         with _as_refusal():
             return _PARSER.raw_decode(self._text, span.start)[0]
@@ -83,6 +85,11 @@ class Document:
             raise TooLargeError(
                 f"The structure holds {count} JSON values, too many for the {self._limits.max_atoms} atoms that this "
                 "server takes (--max-atoms). Send a smaller one, or run it locally."
+            )
+        if (lists := np.count_nonzero(self._steps[span] > 0)) > count // _VALUES_FOR_A_LIST + _SPARE_LISTS:
+            raise StructureError(
+                f"The structure holds {lists} lists and objects with little in them. It needs one [x, y, z] for each "
+                "atom; /docs has an example."
             )
 
 

@@ -94,10 +94,6 @@ async function useFile([file, ...others]) {
   }
 }
 
-function useText() {
-  use(byId("name").value.trim() || "pasted", byId("text").value, PROMPT);
-}
-
 function save(text, suffix) {
   const frame = result.frames > 1 ? `-${result.frame}` : "";
   download(text, `${result.file}${frame}-${result.model}`.replace(/[^\p{L}\p{N}.+-]+/gu, "_") + suffix);
@@ -109,14 +105,15 @@ byId("file").addEventListener("change", ({ target }) => {
 });
 for (const button of document.querySelectorAll("[data-example]")) {
   button.addEventListener("click", () => {
-    byId("name").value = button.dataset.example;
-    byId("text").value = EXAMPLES[button.dataset.example];
-    useText();
+    const name = button.dataset.example;
+    byId("name").value = ""; // or it would decide the format of whatever is pasted next
+    byId("text").value = EXAMPLES[name];
+    use(name, EXAMPLES[name], PROMPT);
   });
 }
 byId("paste").addEventListener("submit", (event) => {
   event.preventDefault();
-  useText();
+  use(byId("name").value.trim() || "pasted", byId("text").value, PROMPT);
 });
 for (const id of ["model", "key", "frame"]) byId(id).addEventListener("change", refresh);
 for (const kind of ["dragover", "dragleave", "drop"]) {

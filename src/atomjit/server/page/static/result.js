@@ -5,9 +5,10 @@ const COMPONENTS = ["xx", "yy", "zz", "yz", "xz", "xy"];
 
 export const byId = (id) => document.getElementById(id);
 
-export function show({ model, formula, symbols, pbc, energy, forces, stress, picture }) {
+export function show({ file, frame, frames, model, formula, symbols, pbc, energy, forces, stress, picture }) {
   const sizes = forces.map((force) => Math.hypot(...force));
   byId("formula").textContent = `${formula}, ${symbols.length} ${symbols.length === 1 ? "atom" : "atoms"}`;
+  byId("source").textContent = frames > 1 ? `${file}, frame ${frame}` : file;
   byId("answered-by").textContent = model;
   byId("energy").textContent = `${fixed(energy, 5)} eV (${fixed(energy / symbols.length, 5)} eV/atom)`;
   byId("largest-force").textContent = `${fixed(sizes.reduce((a, b) => Math.max(a, b)), 4)} eV/Å`;
@@ -20,7 +21,7 @@ export function show({ model, formula, symbols, pbc, energy, forces, stress, pic
     const cause = pbc.includes(true) ? "this cell lacks a vector" : "this is a molecule with no cell";
     byId("pressure").textContent = `None. Stress needs the volume of a cell of three vectors, and ${cause}.`;
   }
-  fill("forces", forces.map((force, i) => [i, symbols[i], ...[...force, sizes[i]].map((value) => fixed(value, 4))]));
+  fill("forces", forces.map((force, i) => [i, symbols[i], ...[...force, sizes[i]].map(narrow)]));
   byId("picture").src = `data:image/png;base64,${picture}`;
   byId("result").hidden = false;
 }
@@ -31,6 +32,11 @@ export function list(id, sentences) {
 
 function fixed(value, digits) {
   return value.toFixed(digits).replace(/^-(?=[0.]+$)/, "");
+}
+
+// Large forces give up decimals, so that their table fits a phone.
+function narrow(force) {
+  return fixed(force, Math.max(0, 5 - Math.abs(force).toFixed(0).length));
 }
 
 function element(tag, text = "") {
