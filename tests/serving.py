@@ -17,6 +17,7 @@ import ase.io
 import httpx
 import numpy as np
 import pytest
+from ase import Atoms
 from ase.build import bulk
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -100,6 +101,10 @@ def silicon(repeat=1, seed=0):
     atoms = bulk("Si", cubic=True).repeat(repeat)
     atoms.rattle(0.05, seed=seed)
     return atoms
+
+
+def too_close():
+    return Atoms("LiCl", [[0, 0, 0], [0.5, 0, 0]])
 
 
 def fields(atoms, **more):

@@ -18,7 +18,7 @@ from ase.build import molecule
 from ase.calculators.calculator import PropertyNotImplementedError
 from ase.filters import UnitCellFilter
 from ase.optimize import LBFGS
-from serving import assert_same, free_port, serving, silicon
+from serving import assert_same, free_port, serving, silicon, too_close
 
 from atomjit import RemoteCalculator
 from atomjit.calculator.remote import ServerError
@@ -146,6 +146,11 @@ def test_ignored_charge_is_warned_of_once(calculator):
             ion.info["charge"] = -1
             calculator.get_forces(ion)
     assert ["charge" in str(warning.message) for warning in caught] == [True]
+
+
+def test_the_servers_warning_is_passed_on(calculator):
+    with pytest.warns(UserWarning, match=r"\(Li\).*\(Cl\)"):
+        calculator.get_forces(too_close())
 
 
 def test_mistaken_options_are_refused():

@@ -9,7 +9,7 @@ import pytest
 from ase.build import molecule
 from ase.calculators.calculator import compare_atoms
 from playwright.sync_api import expect, sync_playwright
-from serving import silicon, unavailable, written
+from serving import silicon, too_close, unavailable, written
 
 from atomjit.server.page.picture import draw
 
@@ -145,6 +145,15 @@ def test_pasted_structure_is_copied_and_downloaded_with_every_digit_over_plain_h
     assert (again.get_stress().tolist() if again.pbc.any() else None) == sent["stress"]
     assert not compare_atoms(again, atoms, tol=1e-7)
     assert again.info == {"model": "sevennet-0", "warnings": sent["notes"][0]}
+
+
+def test_warning_is_shown_until_the_next_structure(server, page):
+    page.goto(server.url)
+    drop(page, "a.xyz", written(too_close(), "xyz"))
+    expect(page.locator("#warnings")).to_contain_text("(Li)")
+    page.get_by_role("button", name="Water").click()
+    expect(page.locator("#formula")).to_have_text("H2O, 3 atoms")
+    expect(page.locator("#warnings")).to_be_hidden()
 
 
 def test_page_carries_on_when_its_server_is_back(server, page):

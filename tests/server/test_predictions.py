@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from ase import Atoms
 from ase.build import bulk, fcc111, molecule
-from serving import assert_same, fields, silicon
+from serving import assert_same, fields, silicon, too_close
 
 from atomjit import JaxCalculator
 
@@ -144,6 +144,14 @@ def test_bad_entries_of_a_batch_leave_their_neighbours_alone(server, sevennet):
         assert_same(reply, expected)
     assert results[1::2] == [server.post(entry).json() for entry in bad]
     assert all(list(reply) == ["error"] for reply in results[1::2])
+
+
+def test_warning_is_in_the_reply_of_its_own_structure(server, sevennet):
+    with pytest.warns(UserWarning, match="Li"):
+        [warning] = sevennet.predict([too_close()])[0].warnings
+    assert server.post(fields(too_close())).json()["warnings"] == [warning]
+    results = server.post({"structures": [GOOD, fields(too_close())]}, "/predict/batch").json()["results"]
+    assert [result["warnings"] for result in results] == [[], [warning]]
 
 
 def test_batch_may_mix_models_or_be_empty(guarded, sevennet, nequix):
