@@ -15,7 +15,7 @@ _COUNTING_SECONDS = 1  # so that the start of a long trajectory does not wait fo
 
 
 def read_upload(path: Path, frame: int, max_atoms: int, model: str) -> dict[str, Any]:
-    """`frames` and `more_frames`, with an `error`, or `count` and, within `max_atoms`, `atoms` and `notes`."""
+    """`frames`, `more_frames` and `notes`; then an `error`, or `count` and, within `max_atoms`, `atoms`."""
     entries = read_entries([path])
     with warnings.catch_warnings(record=True, action="ignore") as caught:
         warnings.simplefilter("always", UserWarning)
