@@ -69,20 +69,26 @@ def overlap_error(numbers: np.ndarray, first: int, second: int, distance: float)
     )
 
 
-def warn_if_charged(atoms: Atoms, model_name: str) -> bool:
-    """Warn if the structure states a charge or a spin, which no model here reads. Return whether it did."""
+def ignored_charge(atoms: Atoms, model_name: str) -> str | None:
+    """The warning for a structure that states a charge or a spin, which no model here reads."""
     stated = [key for key, value in atoms.info.items() if key in _NEUTRAL and _differs(value, _NEUTRAL[key])]
     if "initial_charges" in atoms.arrays and abs(atoms.arrays["initial_charges"].sum()) > 0.01:
         stated.append("initial_charges")
     if "initial_magmoms" in atoms.arrays and atoms.arrays["initial_magmoms"].any():
         stated.append("initial_magmoms")
-    if stated:
-        warnings.warn(
-            f"{model_name} ignores charge and spin, which this structure states ({', '.join(stated)}). The results are "
-            "for the neutral structure, in the spin state of the training data.",
-            stacklevel=3,
-        )
-    return bool(stated)
+    if not stated:
+        return None
+    return (
+        f"{model_name} ignores charge and spin, which this structure states ({', '.join(stated)}). The results are "
+        "for the neutral structure, in the spin state of the training data."
+    )
+
+
+def warn_if_charged(atoms: Atoms, model_name: str) -> bool:
+    """Return whether there was anything to warn of."""
+    if sentence := ignored_charge(atoms, model_name):
+        warnings.warn(sentence, stacklevel=3)
+    return bool(sentence)
 
 
 def _differs(value: object, neutral: tuple[int, ...]) -> bool:
