@@ -1,6 +1,8 @@
 import json
+import os
 import subprocess
 import sys
+import warnings
 
 import ase.io
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 from ase.build import bulk, molecule
 
 from atomjit.cli.main import main
+from atomjit.files.reading import Entry
 
 
 def test_json_lines_are_in_order_and_bad_structures_spare_the_rest(sevennet, tmp_path, capsys):
@@ -39,3 +42,42 @@ def test_ambiguous_file_exits_with_its_cause_and_no_traceback(shared):
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
     assert "partial occupancy" in done.stderr
+
+
+def test_ignored_charge_is_in_every_json_line_but_does_not_flood(sevennet, tmp_path, capsys):
+    ion = molecule("OH")
+    ion.info["charge"] = -1
+    ase.io.write(tmp_path / "ions.xyz", [molecule("H2O"), *[ion] * 50])
+    assert main(["predict", str(tmp_path / "ions.xyz"), "--json"]) == 0
+    out, errors = capsys.readouterr()
+    assert [len(json.loads(line)["warnings"]) for line in out.splitlines()] == [0] + [1] * 50
+    first, rest = errors.splitlines()
+    assert first.startswith(f"atomjit: {tmp_path}/ions.xyz, frame 1: sevennet-0 ignores charge")
+    assert rest.startswith("atomjit: 49 more") and "ions.xyz, frame 2;" in rest
+
+
+@pytest.mark.parametrize("command", [["predict"], ["relax", "-o", "out.db"], ["relax", "-o", "out.cif"]])
+def test_readers_warning_is_one_plain_line_that_names_the_input(sevennet, command, tmp_path, capsys, monkeypatch):
+    def read(entry, original=Entry.read):
+        warnings.warn("This format is\n  doubtful.", stacklevel=1)
+        return original(entry)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Entry, "read", read)
+    ase.io.write("si.cif", bulk("Si"))
+    for _ in range(2):  # the second resumes
+        assert main([*command, "si.cif"]) == 0
+        said = [line for line in capsys.readouterr().err.splitlines() if "format" in line]
+        assert said == ["atomjit: si.cif: This format is doubtful."]
+
+
+@pytest.mark.parametrize("command", [["predict", "si.cif"], ["models"], ["--help"]])
+def test_closed_pipe_ends_a_command_quietly(sevennet, command, tmp_path):
+    ase.io.write(tmp_path / "si.cif", bulk("Si"))
+    reader, writer = os.pipe()
+    os.close(reader)
+    buffered = os.environ | {"PYTHONUNBUFFERED": ""}
+    with open(writer) as pipe:
+        options = {"stdout": pipe, "stderr": subprocess.PIPE, "cwd": tmp_path, "env": buffered}
+        done = subprocess.run([sys.executable, "-m", "atomjit", *command], **options)
+    assert (done.returncode, done.stderr) == (141, b"")

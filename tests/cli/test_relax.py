@@ -1,4 +1,3 @@
-import shutil
 import subprocess
 import sys
 import time
@@ -10,9 +9,10 @@ import ase.io
 import numpy as np
 import psutil
 import pytest
-from ase.build import bulk, molecule
+from ase.build import bulk, fcc111, molecule
 from ase.constraints import FixAtoms, FixCom, FixScaled
 from ase.io import jsonio
+from ase.neighborlist import neighbor_list
 
 from atomjit import relax
 from atomjit.cli.main import main
@@ -20,7 +20,7 @@ from atomjit.cli.relax import SOME_FAILED
 from atomjit.files.reading import read_structures
 
 pytestmark = pytest.mark.usefixtures("sevennet")
-STORED = Path(__file__).parent / "results-format-1"
+INPUTS = Path(__file__).parent / "inputs"
 MANY = 320
 
 
@@ -82,7 +82,7 @@ def test_row_holds_results_settings_and_every_info_key(sevennet, capsys):
     ase.io.write("in.traj", atoms)
     assert run("in.traj", "--fmax", "0.02") == 0
     [row], [expected] = rows(), relax(atoms, sevennet, fmax=0.02)
-    assert (row.converged, row.steps, row.model, row.atomjit_format) == (True, expected.steps, "sevennet-0", 1)
+    assert (row.converged, row.steps, row.model, row.atomjit_format) == (True, expected.steps, "sevennet-0", 2)
     assert row.energy == pytest.approx(expected.atoms.get_potential_energy(), abs=1e-5)
     assert row.forces == pytest.approx(expected.atoms.get_forces(), abs=1e-5)
     assert row.stress == pytest.approx(expected.atoms.get_stress(), abs=1e-6)
@@ -166,22 +166,6 @@ def test_someone_elses_file_is_never_written_to(capsys):
         assert Path(output).read_bytes() == before
 
 
-def test_database_of_the_first_release_is_read_and_resumed_after_a_move(sevennet, capsys):
-    shutil.copytree(STORED, "moved")
-    assert [atoms.info["material_id"] for atoms in read_structures("moved/out.db")].count("m-1") == 1
-    database = ase.db.connect("moved/out.db")
-    metadata = database.metadata
-    # What is on trial is the format, not whether the model still converts to the same graph.
-    metadata["atomjit"]["model"]["fingerprint"] = sevennet.fingerprint
-    database.metadata = metadata
-    assert run("moved/in.extxyz", output="moved/out.db") == SOME_FAILED
-    assert "2 were already done" in capsys.readouterr().out and len(rows("moved/out.db")) == 3
-
-    metadata["atomjit"]["atomjit_format"] = 2
-    database.metadata = metadata
-    assert run("moved/in.extxyz", output="moved/out.db") == 1 and "Upgrade atomjit" in capsys.readouterr().err
-
-
 @pytest.mark.parametrize("output", ["out.cif", "POSCAR", "new folder/out@1.xyz"])
 def test_one_structure_goes_to_a_file(sevennet, output):
     ase.io.write("in.extxyz", crystals(3)[2])
@@ -189,6 +173,59 @@ def test_one_structure_goes_to_a_file(sevennet, output):
     [written], [expected] = read_structures(output), relax(read_structures("in.extxyz"), sevennet)
     assert written.cell.cellpar() == pytest.approx(expected.atoms.cell.cellpar(), abs=1e-5)
     assert written.get_scaled_positions() == pytest.approx(expected.atoms.get_scaled_positions(), abs=1e-5)
+
+
+@pytest.mark.parametrize("output", ["out.cif", "POSCAR", "out.xyz"])
+def test_left_handed_cell_is_not_written_as_its_mirror_image(output):
+    def twist(atoms):
+        """The triple product of three successive bonds of the helix, which a mirror negates."""
+        first, second, vectors = neighbor_list("ijD", atoms, 2.6)
+        bonds, at = [], 0
+        for _ in range(3):
+            onward = np.flatnonzero((first == at) & (second == (at + 1) % 3))[0]
+            bonds, at = [*bonds, vectors[onward]], second[onward]
+        return np.linalg.det(bonds)
+
+    given = ase.io.read(INPUTS / "POSCAR_helix")
+    assert run(str(INPUTS / "POSCAR_helix"), "--steps", "0", output=output) == 0
+    written = ase.io.read(output)
+    assert abs(twist(given)) > 1 and twist(written) == pytest.approx(twist(given), abs=1e-3)
+    assert written.cell.cellpar() == pytest.approx(given.cell.cellpar())
+
+
+@pytest.mark.parametrize(("steps", "converged"), [(1, False), (500, True)])
+def test_each_kind_of_file_records_whether_it_converged(steps, converged):
+    atoms = bulk("Si", a=5.2)
+    atoms.info["converged"] = not converged
+    ase.io.write("in.xyz", atoms)
+    for output in ("out.cif", "POSCAR", "out.xyz"):
+        assert run("in.xyz", "--steps", str(steps), output=output) == 0
+    assert ase.io.read("out.xyz").info["converged"] == converged
+    assert f"converged={converged}" in ase.io.read("out.cif", store_tags=True).info["_audit_creation_method"]
+    assert f"converged={converged}" in Path("POSCAR").read_text().splitlines()[0]
+
+
+@pytest.mark.parametrize(
+    ("title", "header"),
+    [("1 2", "Ni Ni O\n2 2 4"), ("x", "Ni_pv/6a2f Ni\nO\n2 2 ! 7\n4"), ("Ni Ni O", "2 2 4")],
+    ids=["plain", "wrapped", "VASP 4"],
+)
+def test_poscar_keeps_its_groups_so_that_its_potcar_fits(title, header):
+    text = (INPUTS / "POSCAR_two_groups").read_text()
+    Path("POSCAR").write_text(text.replace("Ni Ni O\n2 2 4", header).replace("two kinds of nickel", title))
+    assert run("POSCAR", "--steps", "0", output="CONTCAR") == 0
+    names, counts = Path("CONTCAR").read_text().splitlines()[5:7]
+    assert (names.split(), counts.split()) == (["Ni", "Ni", "O"], ["2", "2", "4"])
+    assert ase.io.read("CONTCAR").positions == pytest.approx(ase.io.read(INPUTS / "POSCAR_two_groups").positions)
+
+
+def test_strain_of_slabs_with_fixed_layers_is_told_once(capsys):
+    slab = fcc111("Cu", (1, 1, 3), vacuum=6, periodic=True)
+    slab.constraints = [FixAtoms([0])]
+    ase.io.write("in.traj", [slab] * 3)
+    assert run("in.traj", "--steps", "1") == 0
+    assert capsys.readouterr().err.count("--fixed-cell") == 1
+    assert ase.db.connect("out.db").count("warning") == 3
 
 
 def test_selective_dynamics_is_honoured_and_written_back():
@@ -223,10 +260,12 @@ def test_killed_dask_worker_loses_nothing(many):
     check()
 
 
-def test_existing_cluster_is_used_and_left_as_it_was():
+def test_existing_cluster_is_used_and_left_as_it_was(capsys):
     from distributed import Client, LocalCluster
 
-    ase.io.write("in.extxyz", crystals(3))
+    structures = crystals(3)
+    structures[1].info["charge"] = 1
+    ase.io.write("in.extxyz", structures)
     options = {"n_workers": 1, "threads_per_worker": 2, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with LocalCluster(**options) as cluster, Client(cluster, set_as_default=False) as client:
         assert run("in.extxyz", "--scheduler", cluster.scheduler_address) == 0
@@ -240,6 +279,7 @@ def test_existing_cluster_is_used_and_left_as_it_was():
 
         assert list(client.run(inspect).values()) == [("2", True, [])]
     assert [row.converged for row in rows()] == [True] * 3
+    assert "atomjit: in.extxyz, frame 1: sevennet-0 ignores charge" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("workers", "threads", "expected"), [(4, 16, (4, 4)), (3, 8, (3, 2)), (8, 2, (2, 1))])

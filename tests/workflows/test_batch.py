@@ -28,6 +28,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:logm result", "ignore:Set OLD_ER
 
 class EmtEngine:
     batch_atoms, batch_structures, skin = 100, 2, 0.6
+    program = SimpleNamespace(name="EMT")
 
     def graph(self, atoms, skin):
         return find_neighbours(atoms, lattice_of(atoms.cell.array, atoms.pbc, len(atoms)), 5.0, skin)
@@ -46,6 +47,7 @@ class EmtEngine:
             forces=np.concatenate([atoms.get_forces() for atoms in batch]),
             virial=np.array([atoms.get_stress(voigt=False) * atoms.get_volume() for atoms in batch]),
             errors={},
+            warnings={},
         )
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import spglib
 from ase import Atoms
-from ase.build import bulk, molecule
+from ase.build import bulk, fcc111, molecule
 from ase.constraints import FixAtoms, FixBondLength
 from ase.filters import FrechetCellFilter
 from ase.optimize import FIRE
@@ -64,6 +64,44 @@ def test_fixed_cell_and_fixed_atom_do_not_move_at_all(sevennet):
     [outcome] = relax([given], sevennet, fixed_cell=True)
     assert outcome.converged and outcome.steps > 0
     assert (outcome.atoms.cell == given.cell).all() and (outcome.atoms.positions[0] == given.positions[0]).all()
+
+
+def test_charge_and_a_strained_slab_are_each_warned_of_once(sevennet):
+    ion, slab = molecule("OH"), fcc111("Cu", (1, 1, 3), vacuum=6)
+    ion.info["charge"], slab.constraints = -1, [FixAtoms([0])]
+    with pytest.warns(UserWarning) as caught:
+        outcomes = relax([silicon(), ion, slab, ion, ion], sevennet, steps=1)
+    charge, strain, rest = (str(each.message) for each in caught if each.category is UserWarning)
+    assert charge.startswith("Structure 1: sevennet-0 ignores charge") and caught[-1].filename == __file__
+    assert strain.startswith("Structure 2: the cell is relaxed") and rest.endswith("Structure 3; Structure 4")
+    assert [len(outcome.warnings) for outcome in outcomes] == [0, 1, 1, 1, 1]
+    assert relax(slab, sevennet, steps=1, fixed_cell=True)[0].warnings == ()
+
+
+@pytest.mark.parametrize("on_workers", [False, True])
+def test_generator_that_changes_one_object_gives_each_states_result(sevennet, on_workers, monkeypatch):
+    def scan():
+        atoms = bulk("Si")
+        for a in np.linspace(5.2, 5.6, 9):
+            atoms.set_cell(bulk("Si", a=a).cell, scale_atoms=True)
+            atoms.info["a"] = a
+            yield atoms
+
+    if on_workers:
+        from distributed import Client
+
+        from atomjit.workflows.screening import cluster
+
+        monkeypatch.setattr(cluster, "configure_process", lambda threads: None)  # the worker is in this process
+        options = {"n_workers": 1, "host": "127.0.0.1", "protocol": "tcp", "dashboard_address": "127.0.0.1:0"}
+        with Client(processes=False, set_as_default=False, **options) as client:
+            stream = cluster.relax_on_cluster(enumerate(scan()), client, sevennet, Settings(steps=0), None)
+            outcomes = [outcome for _, outcome in sorted(pair for finished in stream for pair in finished)]
+    else:
+        outcomes = relax(scan(), sevennet, steps=0)
+    expected = [result.energy for result in sevennet.predict([atoms.copy() for atoms in scan()])]
+    assert [outcome.atoms.get_potential_energy() for outcome in outcomes] == pytest.approx(expected, abs=1e-4)
+    assert [outcome.atoms.info["a"] for outcome in outcomes] == np.linspace(5.2, 5.6, 9).tolist()
 
 
 def test_step_limit_is_not_an_error(sevennet):

@@ -1,16 +1,15 @@
 """The input options of the commands that read structure files."""
 
 import argparse
-import sys
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from atomjit.cli.messages import about, say
 from atomjit.support.errors import StructureError, WorkflowError
 
 if TYPE_CHECKING:
-    from collections.abc import Iterable
-
     from ase import Atoms
 
     from atomjit.files.reading import Entry
@@ -25,24 +24,51 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
     add_format_option(parser)
 
 
-def input_files(paths: list[Path], without: Path | None = None) -> list[Path]:
-    """`without` is the resolved path of an output, which may lie in an input folder."""
+def input_files(paths: list[Path]) -> list[Path]:
     from atomjit.files.reading import find_files
 
     files, skipped = find_files(paths)
-    if skipped:
-        names = ", ".join(str(path) for path in skipped[:5]) + ", ..." * (len(skipped) > 5)
-        print(f"atomjit: passing over {len(skipped)} file(s) in no known structure format: {names}", file=sys.stderr)
-    return [file for file in files if file.resolve() != without]
+    say_passed_over(skipped, "file(s) in no known structure format")
+    return files
 
 
-def only_structure(entries: "Iterable[Entry]", remedy: str) -> "Atoms":
-    first, *others = islice(entries, 2)
-    for entry in (*others, first):
-        try:
-            atoms = entry.read()
-        except StructureError as error:
-            raise StructureError(f"{entry.label}: {error}") from error
+def say_passed_over(files: list[Path], what: str) -> None:
+    if files:
+        say(f"passing over {len(files)} {what}: {', '.join(map(str, files[:5]))}{', ...' * (len(files) > 5)}")
+
+
+def read_inputs(files: Iterable[Path], format: str | None) -> Iterator[tuple["Entry", "Atoms | StructureError"]]:
+    """Each structure, or why there is none. A reader's warnings name the input that they concern."""
+    from atomjit.files.reading import read_entries
+
+    for file in files:
+        entries = read_entries([file], format)
+        while True:
+            with about(str(file)):
+                entry = next(entries, None)
+            if entry is None:
+                break
+            with about(entry.label):
+                try:
+                    content: Atoms | StructureError = entry.read()
+                except StructureError as error:
+                    content = error
+            yield entry, content
+
+
+def first_structures(files: list[Path], format: str | None, most: int) -> list["Atoms"]:
+    structures = []
+    for entry, content in islice(read_inputs(files, format), most):
+        if isinstance(content, StructureError):
+            raise StructureError(f"{entry.label}: {content}") from content
+        structures.append(content)
+    if not structures:
+        raise StructureError("The input holds no structure, apart from the output. Name another input.")
+    return structures
+
+
+def only_structure(files: list[Path], format: str | None, remedy: str) -> "Atoms":
+    atoms, *others = first_structures(files, format, 2)
     if others:
         raise WorkflowError(f"The input holds more than one structure. {remedy}")
     return atoms

@@ -1,17 +1,33 @@
 """The `atomjit` command. Each subcommand's module has `add_arguments(parser)` and `run(arguments)`."""
 
 import argparse
+import os
+import signal
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
 from atomjit.cli import export, ipi, models, phonons, predict, relax, serve
+from atomjit.cli.messages import plain_warnings, say
 from atomjit.support.errors import AtomjitError
 
 COMMANDS = (predict, relax, phonons, serve, ipi, export, models)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        try:
+            return _run(argv)
+        finally:
+            sys.stdout.flush()  # Python's own flush, at exit, would complain aloud
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        with open(os.devnull, "w") as nowhere:
+            for stream in (sys.stdout, sys.stderr):
+                os.dup2(nowhere.fileno(), stream.fileno())
+        return 128 + signal.SIGPIPE
+
+
+def _run(argv: Sequence[str] | None) -> int:
     parser = argparse.ArgumentParser(prog="atomjit", description="Fast interatomic potentials.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=version("atomjit"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -22,9 +38,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         subparser.set_defaults(run=command.run)
     arguments = parser.parse_args(argv)
     try:
-        return arguments.run(arguments)
+        with plain_warnings():
+            return arguments.run(arguments)
+    except BrokenPipeError:
+        raise
     except (AtomjitError, OSError) as error:
-        print(f"atomjit: {error}", file=sys.stderr)
+        say(str(error))
         return 1
     except KeyboardInterrupt:
         return 130

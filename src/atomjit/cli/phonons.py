@@ -1,11 +1,11 @@
 """Relax a crystal, then find its phonons, its thermal properties and whether it is stable."""
 
 import argparse
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from atomjit.cli.inputs import add_format_option, input_files, only_structure
+from atomjit.cli.messages import about, warn_about
 from atomjit.cli.options import add_compute_options, add_model_option, load_model, positive_int
 from atomjit.support.errors import WorkflowError
 from atomjit.support.extras import require
@@ -45,21 +45,22 @@ def run(arguments: argparse.Namespace) -> int:
     settings = Settings(optimizer="lbfgs", keep_symmetry=True, **chosen)
     if arguments.max_temperature > _HOTTEST:
         raise WorkflowError(f"--max-temperature can be at most {_HOTTEST} K.")
-    from atomjit.files.reading import read_entries
     from atomjit.files.writing import write_structure
     from atomjit.workflows.phonons import spectrum as phonons
     from atomjit.workflows.phonons.output import RELAXED, write_phonons
 
-    atoms = only_structure(read_entries(input_files([arguments.file]), arguments.format), "Give a file with one.")
-    phonons.check_crystal(atoms)
+    atoms = only_structure(input_files([arguments.file]), arguments.format, "Give a file with one.")
+    phonons.check_crystal(atoms, arguments.supercell, settings)
     if atoms.constraints:
-        print("atomjit: constraints hold during the relaxation, but every atom vibrates.", file=sys.stderr)
+        warn_about(str(arguments.file), "constraints hold during the relaxation, but every atom vibrates.")
     if arguments.file.resolve() == (arguments.output / RELAXED).resolve():
         raise WorkflowError(f"{arguments.file} would be overwritten. Choose another output.")
     arguments.output.mkdir(parents=True, exist_ok=True)
     potential = load_model(arguments.model, arguments)
 
-    relaxed = phonons.relax_crystal(atoms, potential, settings)
+    with about(str(arguments.file)):
+        outcome = phonons.relax_crystal(atoms, potential, settings)
+    relaxed = outcome.atoms
     relaxed.info["model"] = potential.name
     phonon = phonons.set_up(relaxed, arguments.supercell)
     formula = atoms.get_chemical_formula(empirical=True)
@@ -68,8 +69,9 @@ def run(arguments: argparse.Namespace) -> int:
         f"{len(phonons.distinct_atoms(phonon))} distinct atom(s) in a supercell of {len(phonon.supercell)}.",
         flush=True,
     )
-    spectrum = phonons.analyse(phonon, potential, arguments.max_temperature)
-    write_structure(relaxed, arguments.output / RELAXED)
+    with about(str(arguments.file)):
+        spectrum = phonons.analyse(phonon, potential, atoms.pbc, arguments.max_temperature)
+    write_structure(relaxed, arguments.output / RELAXED, outcome.converged, outcome.steps)
     write_phonons(phonon, spectrum, arguments.output, f"{formula}, {potential.name}")
     print(
         _verdict(spectrum), _thermal_line(spectrum, len(phonon.primitive)), f"Written to {arguments.output}.", sep="\n"

@@ -3,10 +3,10 @@
 import argparse
 import functools
 import json
-import sys
 from typing import TYPE_CHECKING
 
-from atomjit.cli.inputs import add_input_arguments, input_files
+from atomjit.cli.inputs import add_input_arguments, input_files, read_inputs
+from atomjit.cli.messages import say, warn_about
 from atomjit.cli.options import add_compute_options, add_model_option, load_model
 
 if TYPE_CHECKING:
@@ -27,17 +27,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from atomjit.files.reading import read_entries
     from atomjit.workflows.prediction.stream import predict_entries
 
-    entries = read_entries(input_files(arguments.files), arguments.format)
+    inputs = read_inputs(input_files(arguments.files), arguments.format)
     load_once = functools.cache(lambda: load_model(arguments.model, arguments))
     status, needs_header = 0, not arguments.json
-    for prediction in predict_entries(entries, load_once):
+    for prediction in predict_entries(inputs, load_once):
         if prediction[1] is None:
-            print(f"atomjit: {prediction[0].label}: {prediction[2]}", file=sys.stderr)
+            say(f"{prediction[0].label}: {prediction[2]}")
             status = 1
             continue
+        warn_about(prediction[0].label, *prediction[2].warnings)
         if needs_header:
             print(_HEADER)
             needs_header = False
@@ -54,6 +54,7 @@ def _json_line(entry: "Entry", atoms: "Atoms", result: "Result") -> str:
             "energy": result.energy,
             "forces": result.forces.tolist(),
             "stress": None if result.stress is None else result.stress.tolist(),
+            "warnings": result.warnings,
         }
     )
 

@@ -3,6 +3,7 @@
 import argparse
 import sys
 import time
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from atomjit.cli.inputs import add_input_arguments, input_files, only_structure
+from atomjit.cli.inputs import add_input_arguments, input_files, only_structure, read_inputs, say_passed_over
+from atomjit.cli.messages import say, warn_about
 from atomjit.cli.options import add_compute_options, add_model_option, load_model, positive_int
 from atomjit.support.errors import WorkflowError
 from atomjit.support.extras import require
@@ -50,8 +52,23 @@ def run(arguments: argparse.Namespace) -> int:
         raise WorkflowError(f"{arguments.output} is both input and output. Choose another output.")
     if output.is_dir():
         raise WorkflowError(f"{arguments.output} is a folder. Name a file, such as {arguments.output / 'relaxed.db'}.")
-    files = input_files(arguments.files, without=output)
+    files = _without_results(
+        [file for file in input_files(arguments.files) if file.resolve() != output], arguments.files
+    )
     return (_to_database if arguments.output.suffix == ".db" else _to_file)(files, settings, arguments)
+
+
+def _without_results(files: list[Path], named: list[Path]) -> list[Path]:
+    """Earlier results that lie among the structures in a folder are no input, unless they are named too."""
+    from atomjit.files.reading.database import holds_results
+
+    results = list(filter(holds_results, files))
+    if len(results) == len(files):
+        return files
+    explicit = {path.resolve() for path in named}
+    unnamed = {file for file in results if file.resolve() not in explicit}
+    say_passed_over(sorted(unnamed), "database(s) of earlier results, which are read only if named")
+    return [file for file in files if file not in unnamed]
 
 
 def _to_database(files: list[Path], settings: Settings, arguments: argparse.Namespace) -> int:
@@ -59,29 +76,36 @@ def _to_database(files: list[Path], settings: Settings, arguments: argparse.Name
 
     from atomjit.files.reading import read_entries
     from atomjit.workflows.screening.database import open_results
-    from atomjit.workflows.screening.run import screen
+    from atomjit.workflows.screening.run import mark_orphans, screen, survey
 
-    total = sum(1 for _ in read_entries(files, arguments.format))
+    # The readers' warnings are left for the last of the passes over the files.
+    with warnings.catch_warnings(action="ignore"):
+        total = sum(1 for _ in read_entries(files, arguments.format))
     potential = load_model(arguments.model, arguments)
     counts: Counter[str] = Counter()
 
     def report(progress: "Progress") -> None:
         counts["failed" if progress.error else "converged" if progress.converged else "unconverged"] += 1
         counts["resumed"] += progress.resumed
+        warn_about(progress.label, *progress.warnings)
         if progress.error:
-            bar.write(f"atomjit: {progress.label}: {progress.error}", file=sys.stderr)
+            say(f"{progress.label}: {progress.error}")
         bar.initial += progress.resumed  # keeps them out of the rate
         bar.update()
 
     interval = 0.2 if sys.stderr.isatty() else 30  # a log file keeps every update
-    with (
-        open_results(arguments.output, potential, settings) as results,
-        _relaxer(potential, settings, arguments) as relaxer,
-        tqdm(total=total, unit=" structures", smoothing=0, mininterval=interval, maxinterval=60, miniters=1) as bar,
-    ):
-        started = time.perf_counter()
-        screen(read_entries(files, arguments.format), results, relaxer, report)
-        seconds = time.perf_counter() - started
+    with open_results(arguments.output, potential, settings) as results:
+        with warnings.catch_warnings(action="ignore"):
+            matches = survey(read_inputs(files, arguments.format), results)
+        for place, sentence in mark_orphans(matches, results):
+            warn_about(place, sentence)
+        with (
+            _relaxer(potential, settings, arguments) as relaxer,
+            tqdm(total=total, unit=" structures", smoothing=0, mininterval=interval, maxinterval=60, miniters=1) as bar,
+        ):
+            started = time.perf_counter()
+            screen(read_inputs(files, arguments.format), matches, results, relaxer, report)
+            seconds = time.perf_counter() - started
     fresh = total - counts["resumed"]
     print(
         f"{arguments.output}: {counts['converged']} converged, {counts['unconverged']} not converged in "
@@ -92,16 +116,17 @@ def _to_database(files: list[Path], settings: Settings, arguments: argparse.Name
 
 
 def _to_file(files: list[Path], settings: Settings, arguments: argparse.Namespace) -> int:
-    from atomjit.files.reading import read_entries
-    from atomjit.files.writing import check_writable, write_structure
+    from atomjit.files.writing import check_writable, poscar_groups, write_structure
 
-    atoms = only_structure(read_entries(files, arguments.format), "Write them to a database: --output OUT.db.")
+    atoms = only_structure(files, arguments.format, "Write them to a database: --output OUT.db.")
     check_writable(atoms, arguments.output)
+    groups = poscar_groups(files[0], arguments.format, atoms)
     with _relaxer(load_model(arguments.model, arguments), settings, arguments) as relaxer:
         [(_, outcome)] = [pair for finished in relaxer([(None, atoms)]) for pair in finished]
+    warn_about(str(files[0]), *outcome.warnings)
     if outcome.error:
         raise WorkflowError(f"{files[0]}: {outcome.error}")
-    write_structure(outcome.atoms, arguments.output)
+    write_structure(outcome.atoms, arguments.output, outcome.converged, outcome.steps, groups)
     print(
         f"{arguments.output}: {atoms.get_chemical_formula()} {'converged' if outcome.converged else 'NOT converged'} "
         f"in {outcome.steps} steps, energy {outcome.atoms.get_potential_energy():.5f} eV."
@@ -122,8 +147,8 @@ def _relaxer(potential: "Potential", settings: Settings, arguments: argparse.Nam
     if arguments.workers:
         workers, threads = share_cores(arguments.workers, arguments.threads)
         if workers < arguments.workers:
-            print(f"atomjit: starting only {workers} worker(s), one for each core.", file=sys.stderr)
+            say(f"starting only {workers} worker(s), one for each core.")
     with connect(workers, arguments.scheduler) as client:
         if not client.nthreads():
-            print("atomjit: waiting for the cluster's first worker.", file=sys.stderr)
+            say("waiting for the cluster's first worker.")
         yield partial(relax_on_cluster, client=client, potential=potential, settings=settings, threads=threads)

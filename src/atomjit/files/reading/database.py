@@ -2,9 +2,10 @@
 
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import ase.db
 from ase import Atoms
@@ -13,7 +14,7 @@ from ase.db.row import AtomsRow
 from atomjit.files.reading.text import Frame
 from atomjit.support.errors import StructureError
 
-RESULTS_VERSION = 1
+RESULTS_VERSION = 2
 VERSION_KEY = "atomjit_format"
 _PAGE_ROWS = 256
 
@@ -28,12 +29,25 @@ def frames(path: Path) -> Iterator[Frame]:
 
 
 def rows_of(path: Path) -> Iterator[AtomsRow]:
+    with ase.db.connect(path, type="db", use_lock_file=False) as database:
+        yield from rows_in(database)
+
+
+def rows_in(database: Any) -> Iterator[AtomsRow]:
     """In pages, because ASE fetches every selected row at once."""
     last = 0
-    with ase.db.connect(path, type="db", use_lock_file=False) as database:
-        while rows := list(database.select(f"id>{last}", sort="id", limit=_PAGE_ROWS)):
-            yield from rows
-            last = rows[-1].id
+    while rows := list(database.select(f"id>{last}", sort="id", limit=_PAGE_ROWS)):
+        yield from rows
+        last = rows[-1].id
+
+
+def holds_results(path: Path) -> bool:
+    """Whether `atomjit relax` wrote this file. Saying why one cannot be opened is left to its reader."""
+    with suppress(sqlite3.Error, OSError):
+        if path.suffix == ".db" and is_ase_database(path):
+            with ase.db.connect(path, type="db", use_lock_file=False) as database:
+                return "atomjit" in database.metadata
+    return False
 
 
 def is_ase_database(path: Path) -> bool:

@@ -1,12 +1,14 @@
 """Harmonic phonons: exact force constants for the symmetry-distinct atoms, handed to phonopy."""
 
-from dataclasses import dataclass
+import warnings
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import numpy as np
 import spglib
 from ase import Atoms
+from ase.calculators.singlepoint import SinglePointCalculator
 from ase.cell import Cell
 from ase.dft.kpoints import parse_path_string
 from phonopy import Phonopy
@@ -18,6 +20,7 @@ from phonopy.structure.atoms import PhonopyAtoms
 from phonopy.structure.cells import guess_primitive_matrix
 
 from atomjit.support.errors import StructureError, WorkflowError
+from atomjit.workflows.relaxation.outcome import Relaxation
 from atomjit.workflows.relaxation.settings import Settings
 
 if TYPE_CHECKING:
@@ -27,6 +30,7 @@ IMAGINARY_THZ = -0.05  # phonopy writes imaginary frequencies as negative; those
 _SUPERCELL_LENGTH = 12.0  # Å
 _MESH_LENGTH = 80.0  # Å, in phonopy's sense
 _BAND_POINTS = 41  # on each segment
+_NO_FORCE = 1e-8  # eV/Å²
 _EXACT = 1e-5  # Å; the relaxation keeps the symmetry exact
 
 
@@ -41,18 +45,25 @@ class Spectrum:
     lowest_exact: float  # THz, at the wave vectors that fit the supercell and so need no interpolation
 
 
-def check_crystal(atoms: Atoms) -> None:
-    if not atoms.pbc.all():
-        raise StructureError("Phonons need a crystal, periodic along all three axes. Give the structure a cell.")
+def check_crystal(atoms: Atoms, repeats: list[int] | None, settings: Settings) -> None:
+    if not atoms.pbc.any():
+        remedy = 'If its cell repeats, say so with pbc="T T T"' if atoms.cell.rank else "Give it a cell"
+        raise StructureError(f"Phonons need a crystal, a sheet or a wire, and this is periodic on no axis. {remedy}.")
+    if settings.pressure and not atoms.pbc.all():
+        raise StructureError("A pressure needs a crystal that is periodic along all three axes. Leave it out.")
+    if repeats and repeats != (fitting := np.where(atoms.pbc, repeats, 1).tolist()):
+        raise WorkflowError(f"Only periodic axes can be repeated. Use --supercell {' '.join(map(str, fitting))}.")
     if len(set(zip(atoms.numbers, atoms.get_masses(), strict=True))) > len(set(atoms.numbers)):
         raise StructureError("Atoms of one element have different masses here. Give each element one mass.")
 
 
-def relax_crystal(atoms: Atoms, potential: "Potential", settings: Settings) -> Atoms:
+def relax_crystal(atoms: Atoms, potential: "Potential", settings: Settings) -> Relaxation:
     """With `steps` zero, the crystal is only moved onto its symmetry."""
-    from atomjit.workflows.relaxation.relax import relax
+    from atomjit.workflows.relaxation.relax import relax_all
 
-    [outcome] = relax(atoms, potential, **vars(settings))
+    [outcome] = relax_all([_boxed(atoms, potential.cutoff)], potential, settings)
+    for sentence in outcome.warnings:
+        warnings.warn(sentence, stacklevel=2)
     if outcome.error:
         raise StructureError(f"The crystal could not be relaxed: {outcome.error}")
     if settings.steps and not outcome.converged:
@@ -60,21 +71,40 @@ def relax_crystal(atoms: Atoms, potential: "Potential", settings: Settings) -> A
             f"The crystal did not relax to {settings.fmax} eV/Å in {settings.steps} steps, so its phonons would "
             "mislead. Allow more --steps or a larger --fmax, or use --dtype float64."
         )
-    return outcome.atoms
+    relaxed = outcome.atoms.copy()
+    relaxed.pbc = atoms.pbc
+    relaxed.calc = SinglePointCalculator(relaxed, **outcome.atoms.calc.results)
+    return replace(outcome, atoms=relaxed)
+
+
+def _boxed(atoms: Atoms, cutoff: float) -> Atoms:
+    """Periodic on every axis, as spglib and phonopy need, with the images along open axes out of the model's reach."""
+    boxed = atoms.copy()
+    normals = Cell(atoms.cell.array * atoms.pbc[:, None]).complete()[~atoms.pbc]
+    boxed.cell[~atoms.pbc] = normals * (np.ptp(atoms.positions @ normals.T, axis=0) + 3 * cutoff)[:, None]
+    boxed.pbc = True
+    return boxed
 
 
 def set_up(atoms: Atoms, repeats: list[int] | None) -> Phonopy:
-    """`repeats` of the cell as given; or else of the conventional cell, enough to reach 12 Å."""
-    cell, fractions, numbers = atoms.cell.array, atoms.get_scaled_positions(), atoms.numbers
+    """`repeats` of the cell as given; or else of the conventional cell, enough to reach 12 Å.
+
+    A sheet or a wire keeps its own cell throughout, so that its open axes stay where they are.
+    """
+    # phonopy needs a right-handed cell. Reversing the three vectors keeps the lattice, and moves no atom.
+    cell, numbers = atoms.cell.array * atoms.cell.handedness, atoms.numbers
+    fractions, is_bulk = atoms.positions @ np.linalg.inv(cell) % 1, atoms.pbc.all()
     if repeats is None:
-        conventional = spglib.standardize_cell((cell, fractions, numbers), no_idealize=True, symprec=_EXACT)
-        cell, fractions, numbers = conventional or (cell, fractions, numbers)
+        if is_bulk:
+            conventional = spglib.standardize_cell((cell, fractions, numbers), no_idealize=True, symprec=_EXACT)
+            cell, fractions, numbers = conventional or (cell, fractions, numbers)
         # Rounded, so that axes of equal length get equal repeats.
-        repeats = np.ceil(_SUPERCELL_LENGTH / np.linalg.norm(cell, axis=1).round(3)).astype(int).tolist()
+        enough = np.ceil(_SUPERCELL_LENGTH / np.linalg.norm(cell, axis=1).round(3))
+        repeats = np.where(atoms.pbc, enough, 1).astype(int).tolist()
     mass_of = dict(zip(atoms.numbers, atoms.get_masses(), strict=True))
-    masses = [mass_of[number] for number in numbers] if atoms.has("masses") else None
+    masses = [mass_of[number] for number in numbers]  # phonopy's own table has gaps
     unit = PhonopyAtoms(numbers=numbers, cell=cell, scaled_positions=fractions, masses=masses)
-    primitive = guess_primitive_matrix(unit, symprec=_EXACT)
+    primitive = guess_primitive_matrix(unit, symprec=_EXACT) if is_bulk else np.eye(3)
     return Phonopy(unit, supercell_matrix=np.diag(repeats), primitive_matrix=primitive, symprec=_EXACT)
 
 
@@ -101,12 +131,13 @@ def force_constants(phonon: Phonopy, potential: "Potential") -> np.ndarray:
     return constants
 
 
-def analyse(phonon: Phonopy, potential: "Potential", highest_temperature: float) -> Spectrum:
+def analyse(phonon: Phonopy, potential: "Potential", pbc: np.ndarray, highest_temperature: float) -> Spectrum:
     """Give `phonon` its force constants, bands, density of states and thermal properties."""
     phonon.force_constants = force_constants(phonon, potential)
     phonon.symmetrize_force_constants(show_drift=False)  # removes the rounding from the acoustic sum rule
+    _check_supercell(phonon, potential.cutoff)
 
-    bands = _run_bands(phonon)
+    bands = _run_bands(phonon, pbc)
     mesh = phonon.run_mesh(_MESH_LENGTH, is_gamma_center=True)
     states = phonon.run_total_dos()
     # The cutoff leaves out imaginary modes and the three translations.
@@ -120,9 +151,23 @@ def analyse(phonon: Phonopy, potential: "Potential", highest_temperature: float)
     return Spectrum(bands, states, thermal, mesh.frequencies.max(), lowest.min(), points[lowest.argmin()], exact.min())
 
 
-def _run_bands(phonon: Phonopy) -> BandStructure:
+def _check_supercell(phonon: Phonopy, cutoff: float) -> None:
+    if np.abs(np.asarray(phonon.force_constants)).max() < _NO_FORCE:
+        raise WorkflowError(
+            f"No force acts between the {len(phonon.supercell)} atom(s) of this supercell, so every frequency is zero. "
+            f"Use a larger --supercell, and check that atoms lie within the model's {cutoff:g} Å of each other."
+        )
+    if (width := Cell(phonon.supercell.cell).minkowski_reduce()[0].lengths().min()) < cutoff:
+        warnings.warn(
+            f"the supercell is {width:.1f} Å across, within the model's cutoff of {cutoff:g} Å, so most frequencies "
+            "are rough and an instability may be missed. Use a larger --supercell.",
+            stacklevel=3,
+        )
+
+
+def _run_bands(phonon: Phonopy, pbc: np.ndarray) -> BandStructure:
     """Along ASE's standard path for the primitive cell's lattice."""
-    path = Cell(phonon.primitive.cell).bandpath(npoints=0)
+    path = Cell(phonon.primitive.cell).bandpath(npoints=0, pbc=pbc.tolist())
     segments, connections, labels = [], [], []
     for names in parse_path_string(path.path):
         corners = [path.special_points[name] for name in names]

@@ -1,12 +1,14 @@
 """Single points for a stream of structures."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ase import Atoms
 
 from atomjit.files.reading import Entry
 from atomjit.structures.result import Result
+from atomjit.structures.validation import ignored_charge
 from atomjit.support.errors import StructureError
 
 if TYPE_CHECKING:
@@ -17,17 +19,17 @@ Prediction = tuple[Entry, Atoms, Result] | tuple[Entry, None, StructureError]
 _GROUP_ATOMS = 2048
 
 
-def predict_entries(entries: Iterable[Entry], load_potential: Callable[[], "Potential"]) -> Iterator[Prediction]:
+def predict_entries(
+    inputs: Iterable[tuple[Entry, Atoms | StructureError]], load_potential: Callable[[], "Potential"]
+) -> Iterator[Prediction]:
     """In order. The model is asked for only once a structure has been read, so a bad file is reported at once."""
     group: list[tuple[Entry, Atoms]] = []
     size = 0
-    for entry in entries:
-        try:
-            atoms = entry.read()
-        except StructureError as error:
+    for entry, atoms in inputs:
+        if isinstance(atoms, StructureError):
             yield from _evaluate(group, load_potential)
             group, size = [], 0
-            yield entry, None, error
+            yield entry, None, atoms
             continue
         group.append((entry, atoms))
         size += len(atoms)
@@ -53,4 +55,9 @@ def _evaluate(group: list[tuple[Entry, Atoms]], load_potential: Callable[[], "Po
     results = iter(engine.evaluate(graphs) if graphs else [])
     for index, (entry, atoms) in enumerate(group):
         result = refusals[index] if index in refusals else next(results)
-        yield (entry, None, result) if isinstance(result, StructureError) else (entry, atoms, result)
+        if isinstance(result, StructureError):
+            yield entry, None, result
+        elif charge := ignored_charge(atoms, potential.name):
+            yield entry, atoms, replace(result, warnings=(charge, *result.warnings))
+        else:
+            yield entry, atoms, result

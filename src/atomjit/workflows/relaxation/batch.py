@@ -11,6 +11,7 @@ from ase.stress import full_3x3_to_voigt_6_stress
 from ase.units import GPa
 from scipy import sparse
 
+from atomjit.structures.validation import ignored_charge
 from atomjit.support.errors import StructureError, TooLargeError
 from atomjit.workflows.relaxation.cell_filter import LARGEST_LOG_STRAIN, Geometry, forces_on_coordinates, geometry_at
 from atomjit.workflows.relaxation.freedom import free_basis
@@ -35,6 +36,7 @@ class Job:
     start: Atoms  # as given, or moved onto its symmetry
     basis: sparse.coo_array | None
     graph: "Graph"
+    warnings: tuple[str, ...]  # about the input
 
 
 def prepare(key: Any, atoms: Atoms, engine: "Engine", settings: Settings) -> Job:
@@ -48,7 +50,19 @@ def prepare(key: Any, atoms: Atoms, engine: "Engine", settings: Settings) -> Job
         start = atoms.copy()
         symmetry = symmetrize(start, settings.symprec)
         graph = engine.graph(start, skin=engine.skin)
-    return Job(key, given, start, free_basis(start, settings.fixed_cell, symmetry), graph)
+    basis = free_basis(start, settings.fixed_cell, symmetry)
+    sentences = ignored_charge(atoms, engine.program.name), _fixed_atoms_move(atoms, settings)
+    return Job(key, given, start, basis, graph, tuple(filter(None, sentences)))
+
+
+def _fixed_atoms_move(atoms: Atoms, settings: Settings) -> str | None:
+    strained = settings.steps and not settings.fixed_cell and atoms.pbc.any()
+    if not (strained and any(len(constraint.index) for constraint in atoms.constraints)):
+        return None
+    return (
+        "the cell is relaxed too, which strains it and carries the fixed atoms along. To keep a slab at its "
+        "bulk lattice constant, use --fixed-cell (fixed_cell=True in Python)."
+    )
 
 
 class Batch:
@@ -167,11 +181,11 @@ class Batch:
         if atoms.cell.rank == 3:
             results["stress"] = full_3x3_to_voigt_6_stress(out.virial[index]) / atoms.cell.volume
         atoms.calc = SinglePointCalculator(atoms, **results)
-        return Relaxation(atoms, converged, int(self.steps[index]), None)
+        return Relaxation(atoms, converged, int(self.steps[index]), None, self.jobs[index].warnings)
 
     def _failure(self, index: int, reason: str) -> Relaxation:
-        steps = int(self.steps[index])
-        return failure(self.jobs[index].given, f"at step {steps}: {reason}" if steps else reason, steps)
+        job, steps = self.jobs[index], int(self.steps[index])
+        return failure(job.given, f"at step {steps}: {reason}" if steps else reason, steps, job.warnings)
 
     def _remove(self, finished: dict[int, Relaxation]) -> list[tuple[Any, Relaxation]]:
         outcomes = [(self.jobs[index].key, outcome) for index, outcome in finished.items()]

@@ -11,7 +11,8 @@ class Relaxation:
     converged: bool
     steps: int
     error: str | None
+    warnings: tuple[str, ...] = ()  # reasons to distrust the result
 
 
-def failure(given: Atoms, reason: str, steps: int = 0) -> Relaxation:
-    return Relaxation(given.copy(), False, steps, reason)
+def failure(given: Atoms, reason: str, steps: int = 0, warnings: tuple[str, ...] = ()) -> Relaxation:
+    return Relaxation(given.copy(), False, steps, reason, warnings)

@@ -1,6 +1,7 @@
 """Relaxation of many structures, in which a finished one gives its place in the batch to the next."""
 
 import os
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
@@ -10,6 +11,7 @@ from atomjit.models.catalogue import DEFAULT_MODEL
 from atomjit.models.load import load
 from atomjit.potential.potential import Potential, engine_of
 from atomjit.support.errors import StructureError
+from atomjit.support.notes import Notes
 from atomjit.workflows.relaxation.batch import Batch, prepare
 from atomjit.workflows.relaxation.outcome import Relaxation, failure
 from atomjit.workflows.relaxation.settings import Settings
@@ -32,13 +34,24 @@ def relax(
     """Relax positions and cells, leaving the input as it is.
 
     `fmax` is in eV/Å, `pressure` in GPa and `symprec` in Å; `optimizer` is "fire" or "lbfgs". The results are in the
-    input's order, each with `.atoms`, `.converged`, `.steps` and `.error`. A structure that fails has the reason in
-    `.error`, and does not affect the others.
+    input's order, each with `.atoms`, `.converged`, `.steps`, `.error` and `.warnings`. A structure that fails has
+    the reason in `.error`, and does not affect the others. The first warnings of each kind are also raised.
     """
     settings = Settings(fmax, steps, optimizer, fixed_cell, pressure, keep_symmetry, symprec)
     potential = model if isinstance(model, Potential) else load(model)
-    keyed = enumerate(map(_checked, [structures] if isinstance(structures, Atoms) else structures))
-    outcomes = dict(pair for finished in relax_stream(keyed, potential, settings) for pair in finished)
+    outcomes = relax_all(
+        map(_checked, [structures] if isinstance(structures, Atoms) else structures), potential, settings
+    )
+    notes = Notes(lambda line: warnings.warn(line, stacklevel=4))
+    for index, outcome in enumerate(outcomes):
+        notes.add(f"Structure {index}", *outcome.warnings)
+    notes.finish()
+    return outcomes
+
+
+def relax_all(structures: Iterable[Atoms], potential: Potential, settings: Settings) -> list[Relaxation]:
+    """In the input's order. Passing on the warnings is left to the caller."""
+    outcomes = dict(pair for finished in relax_stream(enumerate(structures), potential, settings) for pair in finished)
     return [outcomes[index] for index in range(len(outcomes))]
 
 

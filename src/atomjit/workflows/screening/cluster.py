@@ -44,13 +44,13 @@ class _Model(WorkerPlugin):
 
 
 def _relax_chunk(structures: list[Atoms], plugin: str, settings: Settings) -> list[Relaxation]:
-    from atomjit.workflows.relaxation.relax import relax
+    from atomjit.workflows.relaxation.relax import relax_all
 
     model: Any = get_worker().plugins[plugin]
     with model.turn:
         if model.potential is None:
             model.potential = pickle.loads(model.pickled)
-        return relax(structures, model.potential, **vars(settings))
+        return relax_all(structures, model.potential, settings)
 
 
 def share_cores(workers: int, threads: int | None) -> tuple[int, int]:
@@ -93,12 +93,13 @@ def relax_on_cluster(
     running: dict[Future, list[tuple[Key, Atoms]]] = {}
 
     def submit(chunk: list[tuple[Key, Atoms]]) -> None:
-        bare = [atoms.copy() for _, atoms in chunk]  # without the input's calculator
-        future = client.submit(_relax_chunk, bare, model.name, settings, pure=False)
+        future = client.submit(_relax_chunk, [atoms for _, atoms in chunk], model.name, settings, pure=False)
         running[future] = chunk
         future.add_done_callback(done.put)
 
-    waiting, sent, exhausted = iter(structures), 0, False
+    # Copied as they are drawn, since a generator may change and yield one object. A copy has no calculator.
+    waiting = ((key, atoms.copy()) for key, atoms in structures)
+    sent, exhausted = 0, False
     try:
         while running or not exhausted:
             places = _CHUNKS_A_WORKER * max(1, len(client.nthreads()))

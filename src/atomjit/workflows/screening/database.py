@@ -1,10 +1,8 @@
 """The database of a run. It survives being killed at any moment, and knows what it already holds."""
 
-import hashlib
 import os
 import sqlite3
 import time
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -16,11 +14,13 @@ from ase.db.core import now
 from ase.db.row import AtomsRow
 from filelock import FileLock, Timeout
 
-from atomjit.files.reading.database import RESULTS_VERSION, VERSION_KEY, check_version, is_ase_database
+from atomjit.files.reading.database import RESULTS_VERSION, VERSION_KEY, check_version, is_ase_database, rows_in
 from atomjit.support.errors import WorkflowError
 from atomjit.workflows.relaxation.outcome import Relaxation
 from atomjit.workflows.relaxation.settings import Settings
-from atomjit.workflows.screening.records import Origin, describe, row_of
+from atomjit.workflows.screening.identity import disagreement, witnesses
+from atomjit.workflows.screening.matching import Stored
+from atomjit.workflows.screening.records import MISSING_KEY, Origin, describe, row_of, source_text
 
 if TYPE_CHECKING:
     from atomjit.potential.potential import Potential
@@ -35,41 +35,82 @@ class Results:
         self.path, self._database = path, database
         database.connection.execute(f"PRAGMA busy_timeout = {_READER_PATIENCE_MS}")
         self.run: dict[str, Any] = self._database.metadata.get("atomjit", {})
-        self._waiting: list[tuple[Origin, Relaxation]] = []
+        self._waiting: list[tuple[AtomsRow, dict[str, Any], dict[str, Any], int | None]] = []
         self._committed_at = 0.0
+
+    def take_over(self, run: dict[str, Any], potential: "Potential") -> None:
+        """Refuse another model or other settings. From the next commit, the database is in the present format."""
+        stored, path = self.run, self.path
+        if VERSION_KEY not in stored:
+            raise WorkflowError(
+                f"{path} was not written by 'atomjit relax', so it is left alone. Choose another output."
+            )
+        check_version(stored[VERSION_KEY])
+        before, after = (part["settings"] | {"dtype": part["model"]["dtype"]} for part in (stored, run))
+        before = asdict(Settings()) | before  # a setting added since then had its default
+        changes = [f"{name}={before[name]}, not {value}" for name, value in after.items() if before[name] != value]
+        old = stored["model"]
+        if old["fingerprint"] != potential.fingerprint and (evidence := self._evidence_against(potential)):
+            other = "other weights or another head of that name" if old["name"] == potential.name else potential.name
+            changes.insert(0, f"the model {old['name']}, not {other} ({evidence})")
+        if changes:
+            raise WorkflowError(
+                f"{path} was made with {'; '.join(changes)}. Resume with the same ones, or choose another output."
+            )
+        self.run = stored | {VERSION_KEY: RESULTS_VERSION, "model": old | {"fingerprint": potential.fingerprint}}
+
+    def _evidence_against(self, potential: "Potential") -> str | None:
+        """One model's fingerprint may differ between releases, so its numbers decide."""
+        rows = list(witnesses((row for row in self._rows() if "energy" in row), self._database.count()))
+        if not rows and potential.name != self.run["model"]["name"]:
+            return "it holds no result to recompute"
+        return next(filter(None, (disagreement(row, potential) for row in rows)), None)
+
+    def _rows(self) -> Iterator[AtomsRow]:
+        """Without any that someone else has added."""
+        return (row for row in rows_in(self._database) if VERSION_KEY in row)
+
+    def stored(self) -> list[Stored]:
+        return [
+            Stored(row.id, Origin(row["source"], row["frame"], row.data["digest"]), "error" in row, MISSING_KEY in row)
+            for row in self._rows()
+        ]
+
+    def row(self, id: int) -> AtomsRow:
+        return self._database.get(id=id)
 
     def source_of(self, file: Path) -> str:
         """The same from any working directory, and after the folder that holds both has moved."""
-        return Path(os.path.relpath(file.resolve(), self.path.resolve().parent)).as_posix()
+        return source_text(Path(os.path.relpath(file.resolve(), self.path.parent)).as_posix())
 
-    def find(self, source: str, frame: int) -> AtomsRow | None:
-        return next(self._database.select(unique_id=self._unique_id(source, frame)), None)
+    def has_source(self, source: str) -> bool:
+        return os.path.exists(self.path.parent / source)
 
-    def add(self, origin: Origin, outcome: Relaxation) -> None:
-        self._waiting.append((origin, outcome))
+    def add(self, origin: Origin, outcome: Relaxation, replaces: int | None) -> None:
+        row: Any = row_of(outcome.atoms)
+        row.ctime, row.user = now(), os.environ.get("USER")
+        self._waiting.append((row, *describe(origin, outcome, self.run), replaces))
+
+    def rewrite(self, row: AtomsRow, keys: dict[str, Any], data: dict[str, Any]) -> None:
+        self._waiting.append((row, keys, data, row.id))
 
     def commit_if_due(self) -> None:
         if time.monotonic() - self._committed_at >= _COMMIT_SECONDS:
             self.commit()
 
     def commit(self) -> None:
-        """In one transaction. A row takes the place of an earlier one for the same input."""
+        """In one transaction."""
         if not self._waiting:
             return
         database = self._database
+        # Taken first: if an interruption came just after the commit, the last commit would store them again.
+        waiting, self._waiting = self._waiting, []
         with database.connection:
-            for origin, outcome in self._waiting:
-                row: Any = row_of(outcome.atoms)
-                row.unique_id = self._unique_id(origin.source, origin.frame)
-                row.ctime, row.user = now(), os.environ.get("USER")
-                earlier = self.find(origin.source, origin.frame)
-                database.write(row, *describe(origin, outcome, self.run), id=None if earlier is None else earlier.id)
-        self._waiting.clear()
+            if database.metadata["atomjit"] != self.run:
+                database.metadata = database.metadata | {"atomjit": self.run}
+            for row, keys, data, id in waiting:
+                database.write(row, keys, data, id=id)
         self._committed_at = time.monotonic()
-
-    def _unique_id(self, source: str, frame: int) -> str:
-        """The column is indexed and unique, so resuming keeps no list in memory and cannot store anything twice."""
-        return hashlib.sha256(os.fsencode(f"{self.run['id']} {frame} {source}")).hexdigest()[:32]
 
 
 @contextmanager
@@ -89,7 +130,7 @@ def open_results(path: Path, potential: "Potential", settings: Settings) -> Iter
             # ASE's lock file outlives a killed process and then blocks for ever. SQLite's own locks do not.
             with ase.db.connect(path, type="db", use_lock_file=False) as database:
                 results = Results(path, database)
-                _check_same(path, results.run, run)
+                results.take_over(run, potential)
                 try:
                     yield results
                 finally:
@@ -107,22 +148,5 @@ def _create(path: Path, run: dict[str, Any]) -> None:
     for leftover in (draft, Path(f"{draft}-journal"), Path(f"{path}-journal")):
         leftover.unlink(missing_ok=True)
     with ase.db.connect(draft, type="db", use_lock_file=False) as database:
-        database.metadata = {"atomjit": {VERSION_KEY: RESULTS_VERSION, "id": uuid.uuid4().hex, **run}}
+        database.metadata = {"atomjit": {VERSION_KEY: RESULTS_VERSION, **run}}
     draft.replace(path)
-
-
-def _check_same(path: Path, stored: dict[str, Any], run: dict[str, Any]) -> None:
-    if VERSION_KEY not in stored:
-        raise WorkflowError(f"{path} was not written by 'atomjit relax', so it is left alone. Choose another output.")
-    check_version(stored[VERSION_KEY])
-    before, after = (part["settings"] | {"dtype": part["model"]["dtype"]} for part in (stored, run))
-    before = asdict(Settings()) | before  # a setting added since then had its default
-    changes = [f"{name}={before[name]}, not {value}" for name, value in after.items() if before[name] != value]
-    old, new = stored["model"], run["model"]
-    if old["fingerprint"] != new["fingerprint"]:
-        other = "other weights of that name" if old["name"] == new["name"] else new["name"]
-        changes.insert(0, f"the model {old['name']}, not {other}")
-    if changes:
-        raise WorkflowError(
-            f"{path} was made with {'; '.join(changes)}. Resume with the same ones, or choose another output."
-        )

@@ -14,20 +14,30 @@ from ase.db.row import AtomsRow
 from ase.formula import Formula
 
 from atomjit.files.reading.database import RESULTS_VERSION, VERSION_KEY
+from atomjit.structures.validation import ignored_charge
 from atomjit.workflows.relaxation.outcome import Relaxation
 
-_OWN_KEYS = {VERSION_KEY, "source", "frame", "model", "converged", "steps", "error"}
+MISSING_KEY = "input_missing"
+_OWN_KEYS = {VERSION_KEY, MISSING_KEY, "source", "frame", "model", "converged", "steps", "error", "warning"}
 # ASE accepts these as keys, but they would hide a row's attribute or be taken for something else.
 _TAKEN_KEYS = reserved_keys | _OWN_KEYS | set(dir(AtomsRow)) | {"external_tables", "volume", "mass", "charge"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Origin:
     """Where a structure came from, and what was there."""
 
-    source: str  # the file, relative to the database's folder
+    source: str  # the file, relative to the database's folder, as `source_text` spells it
     frame: int
     digest: str
+
+    @property
+    def place(self) -> tuple[str, int]:
+        return self.source, self.frame
+
+
+def source_text(path: str) -> str:
+    return _as_text(path, "./{}")
 
 
 def digest_of(atoms: Atoms) -> str:
@@ -49,18 +59,44 @@ def row_of(atoms: Atoms) -> AtomsRow:
 
 def describe(origin: Origin, outcome: Relaxation, run: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The row's searchable keys, and its data."""
-    info = _plain(outcome.atoms.info)
-    keys = _searchable(info) | {
-        VERSION_KEY: RESULTS_VERSION,
-        "source": _as_text(origin.source, "./{}"),
-        "frame": origin.frame,
+    data = {"info": _plain(outcome.atoms.info), "warnings": list(outcome.warnings), "digest": origin.digest}
+    keys = _input_keys(origin, data) | {
         "model": _as_text(run["model"]["name"], "model {}"),
         "converged": outcome.converged,
         "steps": outcome.steps,
     }
     if outcome.error is not None:
         keys["error"] = _as_text(outcome.error, "error {}")
-    return keys, {"info": info, "model": run["model"], "settings": run["settings"], "digest": origin.digest}
+    return keys, data | {"model": run["model"], "settings": run["settings"]}
+
+
+def revise(row: AtomsRow, origin: Origin, atoms: Atoms) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
+    """A row's keys and data for its input as it is now, and a sentence for each thing that has changed."""
+    before, info, model = row.data["info"], _plain(atoms.info), row.data["model"]["name"]
+    data, changes = dict(row.data, info=info), []
+    if (row["source"], row["frame"]) != origin.place or MISSING_KEY in row:
+        changes.append("this was relaxed as another file or frame, or had gone missing. Its row now points here.")
+    if _canonical(before) != _canonical(info):
+        data["earlier_info"] = [*data.get("earlier_info", []), before]
+        changes.append("its info has changed. Its row now has the new info, and the old in data['earlier_info'].")
+    outdated, current = (ignored_charge(each, model) for each in (Atoms(atoms, info=before), atoms))
+    kept = [sentence for sentence in data.get("warnings", []) if sentence not in (outdated, current)]
+    data["warnings"] = [current, *kept] if current else kept
+    # Keys that someone has added to the row stay.
+    stale = {*_searchable(before), MISSING_KEY, "warning"}
+    keys = {name: value for name, value in row.key_value_pairs.items() if name not in stale}
+    return keys | _input_keys(origin, data), data, changes
+
+
+def _input_keys(origin: Origin, data: dict[str, Any]) -> dict[str, Any]:
+    keys = _searchable(data["info"]) | {VERSION_KEY: RESULTS_VERSION, "source": origin.source, "frame": origin.frame}
+    if data["warnings"]:
+        keys["warning"] = _as_text(" ".join(data["warnings"]), "warning {}")
+    return keys
+
+
+def _canonical(info: dict[str, Any]) -> str:
+    return json.dumps(info, sort_keys=True, default=np.ndarray.tolist)
 
 
 def _searchable(info: dict[str, Any]) -> dict[str, Any]:

@@ -8,11 +8,13 @@ from typing import Any
 from ase import Atoms
 
 from atomjit.files.reading import Entry
-from atomjit.support.errors import StructureError, WorkflowError
+from atomjit.support.errors import StructureError
 from atomjit.workflows.relaxation.outcome import Relaxation, failure
 from atomjit.workflows.screening.database import Results
-from atomjit.workflows.screening.records import Origin, digest_of
+from atomjit.workflows.screening.matching import Matches, match
+from atomjit.workflows.screening.records import MISSING_KEY, Origin, digest_of, revise
 
+Inputs = Iterable[tuple[Entry, Atoms | StructureError]]
 Key = tuple[str, Origin]  # the label for messages, and the origin
 # Relaxes in this process or on a cluster, and reports at least every few seconds what has finished.
 Relaxer = Callable[[Iterable[tuple[Any, Atoms]]], Iterator[list[tuple[Any, Relaxation]]]]
@@ -25,40 +27,62 @@ class Progress:
     label: str
     converged: bool
     error: str | None
+    warnings: tuple[str, ...]
     resumed: bool  # by an earlier run
 
 
-def screen(entries: Iterable[Entry], results: Results, relaxer: Relaxer, report: Callable[[Progress], None]) -> None:
+def survey(inputs: Inputs, results: Results) -> Matches:
+    """Pair inputs with rows. It writes nothing, so a refusal leaves the database as it was."""
+    if not (rows := results.stored()):
+        return Matches({}, [])
+    located = ((label, origin) for label, origin, _ in _locate(inputs, results))
+    return match(rows, located, results.has_source, results.path)
+
+
+def mark_orphans(matches: Matches, results: Results) -> Iterator[tuple[str, str]]:
+    """The place where each missing input was, and what to tell of it."""
+    for orphan in matches.orphans:
+        if not orphan.missing:
+            row = results.row(orphan.id)
+            results.rewrite(row, row.key_value_pairs | {MISSING_KEY: True}, dict(row.data))
+            results.commit_if_due()
+        source, frame = orphan.origin.place
+        yield (
+            f"{source}, frame {frame}" if frame else source,
+            f"this input is gone. Its row stays in {results.path.name}, marked {MISSING_KEY}=True.",
+        )
+
+
+def screen(
+    inputs: Inputs, matches: Matches, results: Results, relaxer: Relaxer, report: Callable[[Progress], None]
+) -> None:
     def record(key: Key, outcome: Relaxation) -> None:
-        results.add(key[1], outcome)
-        report(Progress(key[0], outcome.converged, outcome.error, resumed=False))
+        results.add(key[1], outcome, matches.row_ids.get(key[1].place))
+        report(Progress(key[0], outcome.converged, outcome.error, outcome.warnings, resumed=False))
 
     def remaining() -> Iterator[tuple[Key, Atoms]]:
-        source_of = lru_cache(maxsize=1)(results.source_of)
-        for entry in entries:
-            try:
-                atoms, error = entry.read(), None
-            except StructureError as unreadable:
-                atoms, error = Atoms(), str(unreadable)
-            origin = Origin(source_of(entry.path), entry.frame, digest_of(atoms))
-            row = results.find(origin.source, origin.frame)
-            if row is not None and "error" not in row:
-                if row.data["digest"] != origin.digest:
-                    raise WorkflowError(
-                        f"{entry.label} has changed since it was relaxed into {results.path}. Restore it, "
-                        f"or delete its row (id={row.id}), or choose another output."
-                    )
-                report(Progress(entry.label, row["converged"], None, resumed=True))
-            elif error is not None:
-                record((entry.label, origin), failure(atoms, error))
-                results.commit_if_due()
-            elif row is not None and row.data["digest"] == origin.digest and row["steps"]:
-                # One that failed before its first step is tried again: that is cheap, and its cause may be gone.
-                report(Progress(entry.label, False, row["error"], resumed=True))
+        for label, origin, atoms in _locate(inputs, results):
+            row = results.row(matches.row_ids[origin.place]) if origin.place in matches.row_ids else None
+            if isinstance(atoms, StructureError):
+                record((label, origin), failure(Atoms(), str(atoms)))
+            # One that failed before its first step is tried again: that is cheap, and its cause may be gone.
+            elif row is None or row.data["digest"] != origin.digest or ("error" in row and not row["steps"]):
+                yield (label, origin), atoms
             else:
-                yield (entry.label, origin), atoms
+                keys, data, changes = revise(row, origin, atoms)
+                if changes:
+                    results.rewrite(row, keys, data)
+                report(Progress(label, row["converged"], row.get("error"), (*data["warnings"], *changes), resumed=True))
+            results.commit_if_due()
 
     for finished in relaxer(remaining()):
         for key, outcome in finished:
             record(key, outcome)
         results.commit_if_due()
+
+
+def _locate(inputs: Inputs, results: Results) -> Iterator[tuple[str, Origin, Atoms | StructureError]]:
+    source_of = lru_cache(maxsize=1)(results.source_of)
+    for entry, atoms in inputs:
+        digest = digest_of(atoms if isinstance(atoms, Atoms) else Atoms())
+        yield entry.label, Origin(source_of(entry.path), entry.frame, digest), atoms
