@@ -1,8 +1,11 @@
 import contextlib
 import re
+import socket
 import subprocess
 import sys
+import tempfile
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import ase.io
@@ -65,6 +68,84 @@ def test_ipi_gets_the_energy_and_virial_and_conserves_energy(sevennet, tmp_path,
     assert rows[0, 1] == pytest.approx(expected.energy, abs=2e-4)
     np.testing.assert_allclose(rows[0, 3:], -expected.stress[[0, 1, 2, 5, 4, 3]], atol=2e-5)
     assert np.ptp(rows[:, 2]) < 0.01 * np.ptp(rows[:, 1])
+
+
+@pytest.fixture
+def prefix():
+    with tempfile.TemporaryDirectory() as folder:  # a socket's path must be shorter than pytest's
+        yield f"{folder}/own_"
+
+
+def test_batched_beads_get_their_own_forces_under_ipis_socket_prefix(sevennet, tmp_path, prefix):
+    """Three beads in batches of two, so that one batch is padded."""
+    start = sheared()
+    start.info["charge"] = 1
+    ase.io.write(tmp_path / "start.xyz", start)
+    trajectories = "".join(
+        f'<trajectory stride="5" filename="{name}" format="ase">{name}</trajectory>' for name in ("positions", "forces")
+    )
+    text = DOCUMENTED_INPUT.replace("</address>", "</address><batch_size>2</batch_size>")
+    text = text.replace('nbeads="1"', 'nbeads="3"').replace("</output>", f"{trajectories}</output>")
+    (tmp_path / "input.xml").write_text(text.replace("<total_steps>20", "<total_steps>5"))
+    ipi = sys.executable, Path(sys.executable).with_name("i-pi")
+    with (
+        client(tmp_path / "start.xyz", "--unix", "atomjit", "--sockets-prefix", prefix) as driver,
+        running(*ipi, "--sockets_prefix", prefix, "input.xml", cwd=tmp_path) as engine,
+    ):
+        assert driver.wait(600) == 0, driver.stderr.read()
+        assert engine.wait(60) == 0
+        assert f"atomjit: {tmp_path}/start.xyz: sevennet-0 ignores charge" in driver.stderr.read()
+    beads = [ase.io.read(tmp_path / f"run.positions_{bead}.extxyz") for bead in range(3)]
+    results = sevennet.predict(beads)
+    assert np.abs(results[0].forces - results[1].forces).max() > 0.01
+    for bead, expected in enumerate(results):
+        np.testing.assert_allclose(
+            ase.io.read(tmp_path / f"run.forces_{bead}.extxyz").get_forces(), expected.forces, atol=2e-4
+        )
+    last = np.loadtxt(tmp_path / "run.out")[-1]
+    assert last[1] == pytest.approx(np.mean([result.energy for result in results]), abs=2e-4)
+    stress = sum(result.stress for result in results)  # virial_md adds up the beads
+    np.testing.assert_allclose(last[3:], -stress[[0, 1, 2, 5, 4, 3]], atol=2e-5)
+
+
+def message(header, *parts):
+    return header.ljust(12) + b"".join(np.int32(part).tobytes() if isinstance(part, int) else part for part in parts)
+
+
+def run_against(sent, file, prefix):
+    """The command's status, with an engine that sends these bytes and hangs up."""
+
+    def engine():
+        with listener.accept()[0] as connection:
+            connection.sendall(sent)
+            connection.shutdown(socket.SHUT_WR)
+            while connection.recv(4096):
+                pass
+
+    with socket.socket(socket.AF_UNIX) as listener, ThreadPoolExecutor() as pool:
+        listener.settimeout(60)
+        listener.bind(f"{prefix}engine")
+        listener.listen()
+        pool.submit(engine)
+        return main(["ipi", str(file), "--unix", "engine", "-S", prefix])
+
+
+@pytest.mark.parametrize(
+    ("sent", "cause"),
+    [
+        (message(b"POSDATA", bytes(144), 2**30), "sent 1073741824 atoms"),
+        (message(b"INIT", 0, 12, b"batch_size:2") + message(b"POSDATA", -1), "sent -1 atoms"),
+        (message(b"INIT", 0, 2**30), "bytes of parameters"),
+        (message(b"INIT", 0, 20, b"batch_size:999999999"), "batch_size is 999999999"),
+        (message(b"POSDATA", 8, 20, b"ipi_shm_1234_5_pos"), "shared memory"),
+        (message(b"POSDATA", np.full(18, np.nan).tobytes()), "diverged"),
+        (message(b"GETFORCE"), "does not speak"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_unusable_message_is_refused_before_anything_is_allocated(sevennet, sent, cause, tmp_path, prefix, capsys):
+    ase.io.write(tmp_path / "POSCAR", silicon())
+    assert run_against(sent, tmp_path / "POSCAR", prefix) == 1 and cause in capsys.readouterr().err
 
 
 def test_ase_gets_unconstrained_forces_and_a_wrong_atom_count_is_explained(sevennet, tmp_path, name):

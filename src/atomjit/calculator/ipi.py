@@ -1,28 +1,40 @@
-"""A force client for engines that speak the i-PI protocol, built on ASE's."""
+"""A force client for engines that speak the i-PI protocol, which is in bohr and hartree with cells by column."""
 
+import re
 import socket
 import time
+import warnings
+from contextlib import suppress
 from dataclasses import dataclass
+from io import BufferedReader
 from typing import TYPE_CHECKING
 
 import numpy as np
 from ase import Atoms
-from ase.calculators.socketio import IPIProtocol, SocketClient, SocketClosed, actualunixsocketname
+from ase.stress import voigt_6_to_full_3x3_stress
+from ase.units import Bohr, Ha
 
+from atomjit.structures.result import Result
+from atomjit.structures.validation import warn_if_charged
 from atomjit.support.errors import AtomjitError, StructureError
 
 if TYPE_CHECKING:
+    from atomjit.potential.engine import Batch
     from atomjit.potential.potential import Potential
+
+_HEADER_BYTES = 12
+_LONGEST_INIT = 1 << 20  # bytes
+_MOST_BEADS = 1 << 16
 
 
 @dataclass(frozen=True)
 class Address:
     host: str
     port: int
-    unix: str | None  # a socket's name, which takes the place of the other two
+    unix: str | None  # a socket's path, which takes the place of the other two
 
     def __str__(self) -> str:
-        return f"{self.host}:{self.port}" if self.unix is None else actualunixsocketname(self.unix)
+        return f"{self.host}:{self.port}" if self.unix is None else self.unix
 
 
 def choose_periodicity(atoms: Atoms, periodic: bool | None) -> np.ndarray:
@@ -39,64 +51,153 @@ def choose_periodicity(atoms: Atoms, periodic: bool | None) -> np.ndarray:
 
 def answer_engine(template: Atoms, potential: "Potential", address: Address, wait: float) -> int:
     """Compute for the engine until it hangs up, and return the number of steps."""
-    from atomjit.calculator.local import JaxCalculator
-
-    atoms = template.copy()
-    atoms.set_constraint()  # a POSCAR's fixed atoms would zero their forces; constraints are the engine's business
-    atoms.calc = JaxCalculator(potential)
-    client = _connect(address, wait)
-    connection = client.protocol.socket
-    if address.unix is None:
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # a reply is seven small writes
-    client.protocol = _CheckedProtocol(connection, len(atoms))
-    steps = 0
-    try:
-        for _ in client.irun(atoms):
-            steps += 1
-    except (SocketClosed, ConnectionError):
-        pass  # i-PI ends a run this way when a step is still out
-    except (KeyError, UnicodeDecodeError):
-        raise AtomjitError(f"{address} does not speak the i-PI protocol. Check --port or --unix.") from None
+    warn_if_charged(template, potential.name)
+    beads = _Beads(template, potential)
+    steps, count, initialised, reply = 0, 1, False, b""
+    # i-PI may end a run by hanging up, even while a step is still out.
+    with _connect(address, wait) as connection, connection.makefile("rb") as stream, suppress(ConnectionError):
+        receiver = _Receiver(stream)
+        while (message := receiver.header()) != b"EXIT":
+            if message == b"STATUS":
+                # i-PI announces its batches in INIT, which it sends only when asked.
+                status = b"HAVEDATA" if reply else b"READY" if initialised else b"NEEDINIT"
+                connection.sendall(status.ljust(_HEADER_BYTES))
+            elif message == b"INIT":
+                count, initialised = receiver.batch_size(), True
+            elif message == b"POSDATA":
+                cells, positions = receiver.structures(count, len(template))
+                results = beads.evaluate(cells, positions)
+                for sentence in (sentence for result in results for sentence in result.warnings):
+                    warnings.warn(f"At step {steps}: {sentence}", stacklevel=2)
+                steps, reply = steps + 1, _reply(results, cells)
+            elif message == b"GETFORCE" and reply:
+                connection.sendall(reply)
+                reply = b""
+            else:
+                raise AtomjitError(f"{address} does not speak the i-PI protocol. Check --port or --unix.")
     return steps
 
 
-class _Client(SocketClient):
-    def calculate(self, atoms: Atoms, use_stress: bool) -> tuple[float, np.ndarray, np.ndarray]:
-        """ASE sends a zero virial unless it is told otherwise."""
-        return super().calculate(atoms, use_stress=atoms.cell.rank == 3)
+class _Beads:
+    """Evaluates copies of one structure together, and keeps their neighbour lists from step to step."""
+
+    def __init__(self, template: Atoms, potential: "Potential") -> None:
+        from atomjit.potential.potential import engine_of
+
+        self._numbers, self._pbc, self._engine = template.numbers, template.pbc, engine_of(potential)
+        self._together = max(1, min(self._engine.batch_structures, self._engine.batch_atoms // len(template)))
+        self._batches: dict[int, Batch] = {}
+
+    def evaluate(self, cells: np.ndarray, positions: np.ndarray) -> list[Result]:
+        results = []
+        for first in range(0, len(cells), self._together):
+            own = slice(first, first + self._together)
+            self._refresh(first, list(zip(positions[own], cells[own], strict=True)))
+            for result in self._engine.results(self._batches[first], positions[own].reshape(-1, 3), cells[own]):
+                if isinstance(result, StructureError):
+                    raise result
+                results.append(result)
+        return results
+
+    def _refresh(self, first: int, beads: list[tuple[np.ndarray, np.ndarray]]) -> None:
+        graphs = self._batches[first].graphs if first in self._batches else ()
+        if len(graphs) == len(beads) and all(graph.covers(*bead) for graph, bead in zip(graphs, beads, strict=True)):
+            return
+        graphs = ()
+        self._batches.pop(first, None)  # so that two neighbour lists are never held at once
+        structures = (Atoms(self._numbers, positions, cell=cell, pbc=self._pbc) for positions, cell in beads)
+        engine = self._engine
+        self._batches[first] = engine.pack([engine.graph(atoms, skin=engine.skin) for atoms in structures])
 
 
-class _CheckedProtocol(IPIProtocol):
-    def __init__(self, connection: socket.socket, atom_count: int) -> None:
-        super().__init__(connection)
-        self._atom_count = atom_count
+class _Receiver:
+    """The engine's messages. Every count is checked before anything of that size is read."""
 
-    def recvposdata(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        try:
-            cell, inverse, positions = super().recvposdata()
-        except AssertionError:
+    def __init__(self, stream: BufferedReader) -> None:
+        self._stream = stream
+
+    def header(self) -> bytes:
+        return self._read(_HEADER_BYTES).rstrip()
+
+    def batch_size(self) -> int:
+        _bead, length = self._integer(), self._integer()
+        if not 0 <= length <= _LONGEST_INIT:
+            raise AtomjitError(f"The engine announced {length:,} bytes of parameters. Check that it speaks i-PI.")
+        *_, size = [b"1", *re.findall(rb"(?:^|,)\s*batch_size\s*:\s*([^\s,]*)", self._read(length))]
+        if not (re.fullmatch(rb"\d{1,9}", size) and 1 <= int(size) <= _MOST_BEADS):
+            raise AtomjitError(
+                f"The engine's batch_size is {size[:20].decode(errors='replace')}. Use 1 to {_MOST_BEADS:,}."
+            )
+        return int(size)
+
+    def structures(self, count: int, atoms: int) -> tuple[np.ndarray, np.ndarray]:
+        """Cells [count, 3, 3] and positions [count, atoms, 3], in Å."""
+        from atomjit.potential.memory import require_memory
+
+        if self._stream.peek(16)[8:16] == b"ipi_shm_":
+            raise AtomjitError('The engine sends through shared memory. Give its <ffsocket> mode="unix" instead.')
+        if count == 1:
+            cells = self._lengths(1, 2, 3, 3)  # each with its inverse
+            self._expect(atoms)
+        else:
+            self._expect(atoms)
+            require_memory(4 * 24 * count * atoms, f"A batch of {count:,} beads")
+            cells = self._lengths(count, 2, 3, 3)
+        return cells[:, 0].mT.copy(), self._lengths(count, atoms, 3)
+
+    def _expect(self, atoms: int) -> None:
+        if (sent := self._integer()) != atoms:
             raise StructureError(
-                "The engine sent NaN or infinity. Its run has diverged; check its time step."
-            ) from None
-        if len(positions) != self._atom_count:
-            raise StructureError(
-                f"The engine sent {len(positions)} atoms but the file has {self._atom_count}. "
+                f"The engine sent {sent} atoms but the file has {atoms}. "
                 "Give atomjit the structure that the engine starts from."
             )
-        return cell, inverse, positions
+
+    def _lengths(self, *shape: int) -> np.ndarray:
+        values = np.frombuffer(self._read(8 * int(np.prod(shape)))).reshape(shape)
+        if not np.isfinite(values).all():
+            raise StructureError("The engine sent NaN or infinity. Its run has diverged; check its time step.")
+        return values * Bohr
+
+    def _integer(self) -> int:
+        return np.frombuffer(self._read(4), np.int32).item()
+
+    def _read(self, size: int) -> bytes:
+        if len(content := self._stream.read(size)) < size:
+            raise ConnectionResetError
+        return content
 
 
-def _connect(address: Address, wait: float) -> _Client:
+def _reply(results: list[Result], cells: np.ndarray) -> bytes:
+    forces = np.array([result.forces for result in results])
+    stresses = voigt_6_to_full_3x3_stress([np.zeros(6) if each.stress is None else each.stress for each in results])
+    parts = (
+        np.array([result.energy for result in results], float) / Ha,
+        np.int32(forces.shape[1]),
+        forces.astype(float) * (Bohr / Ha),
+        -stresses * np.abs(np.linalg.det(cells))[:, None, None] / Ha,
+        np.zeros(len(results), np.int32),  # the length of each one's extra text
+    )
+    return b"FORCEREADY".ljust(_HEADER_BYTES) + b"".join(part.tobytes() for part in parts)
+
+
+def _connect(address: Address, wait: float) -> socket.socket:
     """Job scripts start both sides together, so the engine may not be listening yet."""
     deadline = time.monotonic() + wait
     while True:
+        connection = socket.socket(socket.AF_INET if address.unix is None else socket.AF_UNIX)
         try:
-            return _Client(address.host, address.port, address.unix)
-        except (ConnectionRefusedError, FileNotFoundError):
+            connection.connect((address.host, address.port) if address.unix is None else address.unix)
+        except OSError as error:
+            connection.close()
+            if not isinstance(error, ConnectionRefusedError | FileNotFoundError):
+                raise AtomjitError(f"Cannot connect to {address}: {error}. Check --host or --unix.") from None
             if time.monotonic() > deadline:
+                prefix = "" if address.unix is None else " If it has its own sockets_prefix, give --sockets-prefix."
                 raise AtomjitError(
-                    f"Nothing listened at {address} within {wait:g} s. Start the engine, or raise --wait."
+                    f"Nothing listened at {address} within {wait:g} s. Start the engine, or raise --wait.{prefix}"
                 ) from None
             time.sleep(0.2)
-        except OSError as error:
-            raise AtomjitError(f"Cannot connect to {address}: {error}. Check --host or --unix.") from None
+            continue
+        if address.unix is None:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return connection
