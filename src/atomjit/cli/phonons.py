@@ -58,20 +58,18 @@ def run(arguments: argparse.Namespace) -> int:
     arguments.output.mkdir(parents=True, exist_ok=True)
     potential = load_model(arguments.model, arguments)
 
+    formula = atoms.get_chemical_formula(empirical=True)
     with about(str(arguments.file)):
         outcome = phonons.relax_crystal(atoms, potential, settings)
-    relaxed = outcome.atoms
-    relaxed.info["model"] = potential.name
-    phonon = phonons.set_up(relaxed, arguments.supercell)
-    formula = atoms.get_chemical_formula(empirical=True)
-    print(
-        f"{formula}, {phonon.primitive_symmetry.get_international_table()}: force constants for "
-        f"{len(phonons.distinct_atoms(phonon))} distinct atom(s) in a supercell of {len(phonon.supercell)}.",
-        flush=True,
-    )
-    with about(str(arguments.file)):
+        phonon = phonons.set_up(outcome.atoms, arguments.supercell)
+        print(
+            f"{formula}, {phonon.primitive_symmetry.get_international_table()}: force constants for "
+            f"{len(phonons.distinct_atoms(phonon))} distinct atom(s) in a supercell of {len(phonon.supercell)}.",
+            flush=True,
+        )
         spectrum = phonons.analyse(phonon, potential, atoms.pbc, arguments.max_temperature)
-    write_structure(relaxed, arguments.output / RELAXED, outcome.converged, outcome.steps)
+    outcome.atoms.info["model"] = potential.name
+    write_structure(outcome.atoms, arguments.output / RELAXED, outcome.converged, outcome.steps)
     write_phonons(phonon, spectrum, arguments.output, f"{formula}, {potential.name}")
     print(
         _verdict(spectrum), _thermal_line(spectrum, len(phonon.primitive)), f"Written to {arguments.output}.", sep="\n"
