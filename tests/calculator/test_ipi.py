@@ -11,9 +11,11 @@ from pathlib import Path
 import ase.io
 import numpy as np
 import pytest
+from ase import Atoms
 from ase.build import molecule
 from ase.calculators.socketio import SocketIOCalculator
 from ase.constraints import FixAtoms
+from ase.units import Bohr
 from serving import free_port, silicon
 
 from atomjit.cli.main import main
@@ -146,6 +148,18 @@ def run_against(sent, file, prefix):
 def test_unusable_message_is_refused_before_anything_is_allocated(sevennet, sent, cause, tmp_path, prefix, capsys):
     ase.io.write(tmp_path / "POSCAR", silicon())
     assert run_against(sent, tmp_path / "POSCAR", prefix) == 1 and cause in capsys.readouterr().err
+
+
+def test_close_atoms_are_told_with_their_step_and_the_run_goes_on(sevennet, tmp_path, prefix, capsys):
+    ase.io.write(tmp_path / "pair.extxyz", Atoms("LiCl", [[0, 0, 0], [2, 0, 0]], cell=[20] * 3))
+    cell = np.array([np.eye(3) * 40, np.eye(3) / 40]).tobytes()
+    steps = (
+        message(b"POSDATA", cell, 2, np.array([0, 0, 0, distance / Bohr, 0, 0]).tobytes()) + message(b"GETFORCE")
+        for distance in (2.0, 0.9, 2.0)
+    )
+    assert run_against(b"".join(steps), tmp_path / "pair.extxyz", prefix) == 0
+    errors = capsys.readouterr().err
+    assert "pair.extxyz: At step 1: Atoms 0 (Li) and 1 (Cl)" in errors and "after 3 steps" in errors
 
 
 def test_ase_gets_unconstrained_forces_and_a_wrong_atom_count_is_explained(sevennet, tmp_path, name):

@@ -4,9 +4,11 @@ import subprocess
 import sys
 import warnings
 
+import ase.db
 import ase.io
 import numpy as np
 import pytest
+from ase import Atoms
 from ase.build import bulk, molecule
 
 from atomjit.cli.main import main
@@ -54,6 +56,29 @@ def test_ignored_charge_is_in_every_json_line_but_does_not_flood(sevennet, tmp_p
     first, rest = errors.splitlines()
     assert first.startswith(f"atomjit: {tmp_path}/ions.xyz, frame 1: sevennet-0 ignores charge")
     assert rest.startswith("atomjit: 49 more") and "ions.xyz, frame 2;" in rest
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["predict", "--json"],
+        ["relax", "--steps", "0", "-o", "out.db"],
+        ["relax", "--steps", "0", "-o", "out.cif"],
+        ["phonons", "--steps", "0", "--supercell", "1", "1", "1"],
+    ],
+)
+def test_close_atoms_are_named_by_each_command(sevennet, command, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Atoms("LiCl", [[0, 0, 0], [0.9, 0, 0]], cell=[3.5] * 3, pbc=True).write("close.xyz")
+    assert main([command[0], "close.xyz", *command[1:]]) == 0
+    out, errors = capsys.readouterr()
+    pair = "Atoms 0 (Li) and 1 (Cl) are only 0.90 Å apart"
+    [line] = [line for line in errors.splitlines() if pair in line]
+    assert line.startswith("atomjit: close.xyz: ")
+    if "--json" in command:
+        assert pair in json.loads(out)["warnings"][0]
+    if "out.db" in command:
+        assert pair in ase.db.connect("out.db").get("warning").warning
 
 
 @pytest.mark.parametrize("command", [["predict"], ["relax", "-o", "out.db"], ["relax", "-o", "out.cif"]])

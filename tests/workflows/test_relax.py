@@ -104,6 +104,17 @@ def test_generator_that_changes_one_object_gives_each_states_result(sevennet, on
     assert [outcome.atoms.info["a"] for outcome in outcomes] == np.linspace(5.2, 5.6, 9).tolist()
 
 
+@pytest.mark.filterwarnings("ignore:Structure")
+def test_close_atoms_are_warned_of_at_the_start_and_at_the_end(sevennet):
+    close = Atoms("KCl", [[0, 0, 0], [1.3, 0, 0]])
+    for steps, moments in ((0, ["At the start"]), (1, ["At the start", "At the end"])):
+        quiet, warned = relax([molecule("H2"), Atoms("K2", [[0, 0, 0], [1.2, 0, 0]])], sevennet, steps=steps)
+        assert quiet.warnings == () and [sentence.split(":")[0] for sentence in warned.warnings] == moments
+    with pytest.warns(UserWarning, match=r"At the start: Atoms 0 \(K\) and 1 \(Cl\)"):
+        [parted] = relax(close, sevennet)
+    assert len(parted.warnings) == 1 and parted.atoms.get_distance(0, 1) > 2
+
+
 def test_step_limit_is_not_an_error(sevennet):
     [none], [few] = (relax([silicon()], sevennet, steps=steps) for steps in (0, 3))
     assert (none.steps, few.steps, few.converged, few.error) == (0, 3, False, None)
@@ -128,6 +139,7 @@ def test_runaway_cell_is_a_failure(sevennet, pressure, cause):
     assert cause in outcome.error and outcome.steps > 0 and outcome.atoms == bulk("Li")
 
 
+@pytest.mark.filterwarnings("ignore:Structure 0")
 def test_fused_atoms_are_a_failure(sevennet):
     [outcome] = relax([Atoms("H2", [[0, 0, 0], [0.3, 0, 0]])], sevennet, steps=0)
     assert "collapsed to 0.30" in outcome.error

@@ -11,6 +11,7 @@ from ase.stress import full_3x3_to_voigt_6_stress
 from ase.units import GPa
 from scipy import sparse
 
+from atomjit.structures.contacts import close_contact
 from atomjit.structures.validation import ignored_charge
 from atomjit.support.errors import StructureError, TooLargeError
 from atomjit.workflows.relaxation.cell_filter import LARGEST_LOG_STRAIN, Geometry, forces_on_coordinates, geometry_at
@@ -51,7 +52,9 @@ def prepare(key: Any, atoms: Atoms, engine: "Engine", settings: Settings) -> Job
         symmetry = symmetrize(start, settings.symprec)
         graph = engine.graph(start, skin=engine.skin)
     basis = free_basis(start, settings.fixed_cell, symmetry)
-    sentences = ignored_charge(atoms, engine.program.name), _fixed_atoms_move(atoms, settings)
+    sentences = [ignored_charge(atoms, engine.program.name), _fixed_atoms_move(atoms, settings)]
+    if contact := close_contact(graph, graph.positions, graph.cell):
+        sentences.append(f"At the start: {contact}")
     return Job(key, given, start, basis, graph, tuple(filter(None, sentences)))
 
 
@@ -181,7 +184,10 @@ class Batch:
         if atoms.cell.rank == 3:
             results["stress"] = full_3x3_to_voigt_6_stress(out.virial[index]) / atoms.cell.volume
         atoms.calc = SinglePointCalculator(atoms, **results)
-        return Relaxation(atoms, converged, int(self.steps[index]), None, self.jobs[index].warnings)
+        steps, warnings = int(self.steps[index]), self.jobs[index].warnings
+        if steps and index in out.warnings:
+            warnings += (f"At the end: {out.warnings[index]}",)
+        return Relaxation(atoms, converged, steps, None, warnings)
 
     def _failure(self, index: int, reason: str) -> Relaxation:
         job, steps = self.jobs[index], int(self.steps[index])
