@@ -84,7 +84,7 @@ def test_close_atoms_are_named_by_each_command(sevennet, command, tmp_path, caps
 @pytest.mark.parametrize("command", [["predict"], ["relax", "-o", "out.db"], ["relax", "-o", "out.cif"]])
 def test_readers_warning_is_one_plain_line_that_names_the_input(sevennet, command, tmp_path, capsys, monkeypatch):
     def read(entry, original=Entry.read):
-        warnings.warn("This format is\n  doubtful.", stacklevel=1)
+        warnings.warn(f"{entry.path}: This format is\n  doubtful.", stacklevel=1)
         return original(entry)
 
     monkeypatch.chdir(tmp_path)
@@ -92,7 +92,7 @@ def test_readers_warning_is_one_plain_line_that_names_the_input(sevennet, comman
     ase.io.write("si.cif", bulk("Si"))
     for _ in range(2):  # the second resumes
         assert main([*command, "si.cif"]) == 0
-        said = [line for line in capsys.readouterr().err.splitlines() if "format" in line]
+        said = [line for line in capsys.readouterr().err.split("\n") if "format" in line]
         assert said == ["atomjit: si.cif: This format is doubtful."]
 
 

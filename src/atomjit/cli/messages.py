@@ -17,6 +17,21 @@ def say(text: str) -> None:
     tqdm.write(f"atomjit: {text}", file=sys.stderr)  # above the progress bar, if there is one
 
 
+class _Log:
+    """Gives each state of a progress bar a line of its own, so that no message starts in the middle of one."""
+
+    def write(self, text: str) -> None:
+        if text.strip():
+            print(text.strip(), file=sys.stderr)
+
+
+def progress_bar(total: int) -> tqdm:
+    file, interval = (sys.stderr, 0.2) if sys.stderr.isatty() else (_Log(), 30)
+    return tqdm(
+        total=total, file=file, unit=" structures", smoothing=0, mininterval=interval, maxinterval=60, miniters=1
+    )
+
+
 @contextmanager
 def about(place: str) -> Iterator[None]:
     """Warnings raised in the block concern this input."""
@@ -39,7 +54,8 @@ def plain_warnings() -> Iterator[None]:
 
     def show(message: Warning | str, *_: object, **__: object) -> None:
         place = _PLACE.get()
-        notes.add(place, " ".join(str(message).removeprefix(f"{place}: ").split()))
+        file = place.partition(", frame ")[0]  # which a reader may have named already
+        notes.add(place, " ".join(str(message).removeprefix(f"{file}: ").split()))
 
     with warnings.catch_warnings():
         # Python would show only the first from each line of code. Appended, so that PYTHONWARNINGS still rules.

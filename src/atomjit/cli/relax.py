@@ -1,7 +1,6 @@
 """Relax structures in batches, into a database that an interrupted run resumes."""
 
 import argparse
-import sys
 import time
 import warnings
 from collections import Counter
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from atomjit.cli.inputs import add_input_arguments, input_files, only_structure, read_inputs, say_passed_over
-from atomjit.cli.messages import say, warn_about
+from atomjit.cli.messages import progress_bar, say, warn_about
 from atomjit.cli.options import add_compute_options, add_model_option, load_model, positive_int
 from atomjit.support.errors import WorkflowError
 from atomjit.support.extras import require
@@ -72,8 +71,6 @@ def _without_results(files: list[Path], named: list[Path]) -> list[Path]:
 
 
 def _to_database(files: list[Path], settings: Settings, arguments: argparse.Namespace) -> int:
-    from tqdm import tqdm
-
     from atomjit.files.reading import read_entries
     from atomjit.workflows.screening.database import open_results
     from atomjit.workflows.screening.run import mark_orphans, screen, survey
@@ -93,16 +90,12 @@ def _to_database(files: list[Path], settings: Settings, arguments: argparse.Name
         bar.initial += progress.resumed  # keeps them out of the rate
         bar.update()
 
-    interval = 0.2 if sys.stderr.isatty() else 30  # a log file keeps every update
     with open_results(arguments.output, potential, settings) as results:
         with warnings.catch_warnings(action="ignore"):
             matches = survey(read_inputs(files, arguments.format), results)
         for place, sentence in mark_orphans(matches, results):
             warn_about(place, sentence)
-        with (
-            _relaxer(potential, settings, arguments) as relaxer,
-            tqdm(total=total, unit=" structures", smoothing=0, mininterval=interval, maxinterval=60, miniters=1) as bar,
-        ):
+        with _relaxer(potential, settings, arguments) as relaxer, progress_bar(total) as bar:
             started = time.perf_counter()
             screen(read_inputs(files, arguments.format), matches, results, relaxer, report)
             seconds = time.perf_counter() - started

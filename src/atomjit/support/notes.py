@@ -40,7 +40,7 @@ class Notes:
 
     def finish(self) -> None:
         for kind in self._kinds.values():
-            if kind.unsaid_places:
-                places = "; ".join(kind.unsaid_places) + "; ..." * (kind.unsaid > len(kind.unsaid_places))
-                opening = " ".join(kind.said[0].split()[:4])
-                self._say(f'{kind.unsaid:,} more warning(s) like "{opening} ...", for {places}')
+            if kind.unsaid:
+                opening, places = " ".join(kind.said[0].split()[:4]), "; ".join(kind.unsaid_places)
+                where = f", for {places}" + "; ..." * (kind.unsaid > len(kind.unsaid_places)) if places else ""
+                self._say(f'{kind.unsaid:,} more warning(s) like "{opening} ..."{where}')

@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from atomjit.potential.potential import Potential
 
 _SPREAD_ROWS = 16
-# In eV/atom, eV/Å and eV/Å³. Above float32's differences between devices, and far below any retraining's.
-_TOLERANCES = {"energy": 1e-4, "forces": 2e-3, "stress": 1e-4}
+# The energy's is for each atom. Above float32's differences between devices, and far below any retraining's.
+_TOLERANCES = {"energy": (1e-4, "eV"), "forces": (2e-3, "eV/Å"), "stress": (1e-4, "eV/Å³")}
 _RELATIVE = 1e-4  # of the largest force or stress
 
 
@@ -41,9 +41,9 @@ def disagreement(row: AtomsRow, potential: "Potential") -> str | None:
         result = error
     if isinstance(result, StructureError):
         return f"row {row.id} cannot be recomputed: {str(result).rstrip('.')}"
-    for name, tolerance in _TOLERANCES.items():
+    for name, (tolerance, unit) in _TOLERANCES.items():
         if name in row:
             allowed = tolerance * row.natoms if name == "energy" else tolerance + _RELATIVE * np.abs(row[name]).max()
             if not (gap := np.abs(getattr(result, name) - row[name]).max()) <= allowed:
-                return f"recomputing row {row.id} changes its {name} by {gap:.2g}"
+                return f"recomputing row {row.id} changes its {name} by {gap:.2g} {unit}"
     return None
