@@ -14,13 +14,15 @@ import contenders
 
 def count_operations(network) -> tuple[int, int]:
     """Floating-point operations for one edge and for one atom, forward and backward, as the kernels do them."""
+    from atomjit.kernels.spec import Linear
+    from atomjit.kernels.table import CPU_DEGREE
     from atomjit.program.graph import ordered
+    from atomjit.program.operators.fused import Convolve, Layers
 
     edge = atom = 0
     for node in ordered(network.output):
-        if node.op == "convolve":
-            convolution = node.attrs["convolution"]
-            spec, degree = convolution.spec, convolution.table.coefficients.shape[1] - 1
+        if isinstance(node.op, Convolve):
+            spec, degree = node.op.spec, CPU_DEGREE
             for path in spec.paths:
                 (rows, channels), (rows_out, width) = spec.inputs[path.source], spec.outputs[path.target]
                 forward = 2 * degree + rows + 2 * len({(t.row_in, t.row_out) for t in path.terms})
@@ -28,9 +30,9 @@ def count_operations(network) -> tuple[int, int]:
                 backward = 4 * degree + 4 * pairs + (5 if spec.input_gradient else 3) * rows
                 edge += channels * (forward + backward)
                 atom += 4 * rows_out * channels * width
-        elif node.op == "atomwise":
-            steps = node.attrs["layers"].spec.steps
-            products = (step for step in steps if step.op == "matmul")
+        elif isinstance(node.op, Layers):
+            steps = node.op.spec.steps
+            products = (step for step in steps if isinstance(step.action, Linear))
             atom += sum(4 * s.block.rows * s.block.channels * steps[s.inputs[0]].block.channels for s in products)
     return edge, atom
 

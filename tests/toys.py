@@ -32,11 +32,11 @@ class Pair(torch.nn.Module):
 class Equivariant(torch.nn.Module):
     """Two NequIP-like layers from e3nn's own parts, with odd irreps and awkward channel counts."""
 
-    def __init__(self, by_element=False):
+    def __init__(self, by_element=False, normalise=True):
         from e3nn import nn, o3
 
         super().__init__()
-        self.by_element = by_element
+        self.by_element, self.normalise = by_element, normalise
         self.harmonics = o3.Irreps.spherical_harmonics(2)
         self.layers = torch.nn.ModuleList()
         irreps = o3.Irreps("6x0e")
@@ -64,7 +64,7 @@ class Equivariant(torch.nn.Module):
 
         senders, receivers = data.edge_index
         r = data.edge_vec.norm(dim=1, keepdim=True)
-        y = o3.spherical_harmonics(self.harmonics, data.edge_vec, normalize=True)
+        y = o3.spherical_harmonics(self.harmonics, data.edge_vec, normalize=self.normalise)
         basis = torch.cos(r * torch.arange(4)) * (1 - r / CUTOFF) ** 2
         basis = basis * data.z[senders, None] / 8 if self.by_element else basis
         x = self.embedding(data.z)

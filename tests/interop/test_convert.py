@@ -153,7 +153,7 @@ def test_a_weight_that_python_reads_is_not_offered_for_training():
     assert "gain" not in potential.params
 
 
-@pytest.mark.parametrize(("by_element", "kernel"), [(False, "radial table"), (True, "weights computed for each edge")])
+@pytest.mark.parametrize(("by_element", "kernel"), [(False, "radial table"), (True, "radial table for each pair")])
 def test_a_model_made_of_e3nn_parts_is_fused_unasked(by_element, kernel):
     module = Equivariant(by_element)
     potential = convert(module)

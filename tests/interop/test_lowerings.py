@@ -10,10 +10,13 @@ from hypothesis import HealthCheck, assume, example, given, settings
 from hypothesis import strategies as st
 
 from atomjit.interop import trace
+from atomjit.interop.faults import Missing
 from atomjit.interop.lowering import LOWERINGS
 from atomjit.interop.lowering.registry import dtype_name
 from atomjit.program.evaluate import JAX, NUMPY, evaluate
-from atomjit.program.graph import Counts, Node, ordered
+from atomjit.program.graph import Counts, ordered
+from atomjit.program.listing import verify
+from atomjit.program.operators import Input
 
 F = torch.nn.functional
 
@@ -118,11 +121,12 @@ def run(case, tensors, dim):
 def traced(case, tensors, dim):
     tracer = trace.Tracer()
     for name, tensor in tensors.items():
-        tracer.aliases.bind(tensor, Node("input", (), tuple(tensor.shape), dtype_name(tensor.dtype), {"name": name}))
+        tracer.aliases.bind(tensor, Input(name)(shape=tuple(tensor.shape), dtype=dtype_name(tensor.dtype)))
     with trace.TracedCalls(tracer), tracer:
         result = run(case, tensors, dim)
     node = tracer.node(result)
-    assert not tracer.faults + [n.attrs["fault"] for n in ordered(node) if n.op == "missing"]
+    assert not tracer.faults + [n.op.fault for n in ordered(node) if isinstance(n.op, Missing)]
+    verify(node)
     return node
 
 

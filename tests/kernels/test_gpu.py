@@ -19,7 +19,7 @@ from atomjit.kernels import gpu, xla
 from atomjit.kernels.gpu import convolution, generate, ptx
 from atomjit.kernels.harmonics import evaluate, fit_polynomials
 from atomjit.kernels.spec import Block, Edges, Path, Spec, Term
-from atomjit.kernels.table import LOOKUP_CELLS, tabulate
+from atomjit.kernels.table import LOOKUP_CELLS, Accuracy, tabulate
 from atomjit.support.errors import ModelError
 
 CUTOFF = 6.0
@@ -97,7 +97,7 @@ def make_case(layer, neighbours):
     vectors *= random.uniform(0.5, CUTOFF, (len(senders), 1)) / np.linalg.norm(vectors, axis=1, keepdims=True)
     vectors[senders == dummy] = random.choice([0, 1e30, np.nan], ((senders == dummy).sum(), 1))
     frequency, phase = random.uniform(0.5, 3, (2, spec.columns))
-    table = tabulate(lambda r: np.sin(r[:, None] * frequency + phase), CUTOFF)
+    table = tabulate(lambda r: np.sin(r[:, None] * frequency + phase), CUTOFF, Accuracy())
     mixing = [random.normal(size=(spec.inputs[p.source].channels, spec.outputs[p.target].channels)) for p in spec.paths]
     xs, cotangents = (
         [random.normal(size=(dummy + 1, *block)).astype(np.float32) for block in blocks]

@@ -13,10 +13,11 @@ from kernels import gpu_interpreter
 from atomjit import JaxCalculator, load
 from atomjit.kernels import gpu
 from atomjit.kernels.gpu import convolution, ptx
+from atomjit.kernels.table import Accuracy
 from atomjit.potential import network
 from atomjit.potential.potential import engine_of
 from atomjit.potential.step import make_step
-from atomjit.program.plan import optimise
+from atomjit.program.plan import Fusion, optimise
 from atomjit.structures.lattice import volume_of
 from atomjit.structures.padding import Capacity, build_topology
 
@@ -43,11 +44,13 @@ def test_interpreted_step_gives_the_forces_and_stress_of_the_usual_one(nequix, m
     positions = np.concatenate([*(atoms.positions for atoms in structures), np.zeros((2, 3))])
     cells = np.array([*(atoms.cell for atoms in structures), np.zeros((3, 3))])
 
-    choose = network._choose_kernel
-    monkeypatch.setattr(network, "_choose_kernel", lambda found, dtype, _, fused: choose(found, dtype, "gpu", fused))
+    choose = network._convolution
+    monkeypatch.setattr(network, "_convolution", lambda found, dtype, _, fused: choose(found, dtype, "gpu", fused))
     monkeypatch.setattr(gpu, "bind", convolution.build)
     monkeypatch.setattr(ptx, "launch", gpu_interpreter.launch)
-    interpreted = network.Network(optimise(engine.program, True), "float32", jax.devices("cpu")[0], fused=True)
+    interpreted = network.Network(
+        optimise(engine.program, Fusion(Accuracy())), "float32", jax.devices("cpu")[0], fused=True
+    )
     assert interpreted.fused_on_gpu
     with jax.enable_x64():
         result = jax.device_get(make_step(interpreted, nequix.cutoff)(interpreted.weights, topology, positions, cells))

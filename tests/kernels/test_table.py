@@ -4,7 +4,7 @@ from ase import Atoms
 
 from atomjit import load
 from atomjit.kernels.harmonics import evaluate, fit_polynomials
-from atomjit.kernels.table import tabulate
+from atomjit.kernels.table import Accuracy, tabulate
 
 
 @pytest.mark.parametrize("degree", [3, 4])
@@ -12,7 +12,7 @@ def test_values_and_slopes_hold_at_short_range_and_where_the_curvature_jumps(deg
     def radial(r):
         return np.stack([np.sin(4 * r) / r, np.cos(r) - np.maximum(r - 4.4321, 0) ** 2 / 4], axis=1)
 
-    table, r = tabulate(radial, 5.0, degree), np.linspace(0.1, 4.9999, 20001)
+    table, r = tabulate(radial, 5.0, Accuracy(degree)), np.linspace(0.1, 4.9999, 20001)
     np.testing.assert_allclose(table(r), radial(r), rtol=0, atol=2e-6)
     slopes = ((function(r + 1e-6) - function(r - 1e-6)) / 2e-6 for function in (table, radial))
     np.testing.assert_allclose(*slopes, rtol=0, atol=3e-4)
@@ -20,7 +20,7 @@ def test_values_and_slopes_hold_at_short_range_and_where_the_curvature_jumps(deg
 
 @pytest.mark.parametrize("radial", [np.floor, lambda r: np.abs(r - 2.345), lambda r: np.where(r < 0.2, np.nan, r)])
 def test_a_step_a_kink_or_a_nan_gets_no_table(radial):
-    assert tabulate(lambda r: radial(r)[:, None], 5.0) is None
+    assert tabulate(lambda r: radial(r)[:, None], 5.0, Accuracy()) is None
 
 
 def test_harmonics_are_read_from_the_model_whatever_its_convention():
@@ -35,8 +35,8 @@ def test_harmonics_are_read_from_the_model_whatever_its_convention():
 
 
 def test_sevennets_tables_hold_across_the_onset_of_its_envelope(sevennet):
-    lengths = np.concatenate([np.linspace(0.6, 4.999, 150), np.linspace(4.495, 4.505, 60)])
-    dimers = [Atoms(pair, [[0, 0, 0], [r, 0, 0]]) for pair in ("H2", "LiH") for r in lengths]
+    lengths = np.concatenate([np.linspace(0.6, 4.999, 150), np.linspace(4.495, 4.505, 61)])
+    dimers = [Atoms(pair, [[0, 0, 0], [r, 0, 0]]) for pair in ("H2", "LiH", "Th2") for r in lengths]
     found, exact = (
         np.array([result.forces[0, 0] for result in one.predict(dimers)])
         for one in (sevennet, load("sevennet-0", dtype="float64"))

@@ -23,7 +23,7 @@ def test_positions_and_cells_are_donated_to_forces_and_virials(potential):
         shapes = (batch.capacity.atoms, 3), (batch.capacity.structures, 3, 3)
         positions, cells = (jax.device_put(np.ones(shape), engine.device) + 0 for shape in shapes)
         addresses = positions.unsafe_buffer_pointer(), cells.unsafe_buffer_pointer()
-        result = batch.step.executable.call(engine.network.weights, batch.step.topology, positions, cells)
+        result = batch.step.executable.call(batch.step.weights, batch.step.topology, positions, cells)
     assert positions.is_deleted() and cells.is_deleted()
     assert (result.forces.unsafe_buffer_pointer(), result.virials.unsafe_buffer_pointer()) == addresses
     assert not any(array.is_deleted() for array in jax.tree.leaves((engine.network.weights, batch.step.topology)))

@@ -1,5 +1,7 @@
 """The passes must keep a graph's value, whatever the graph."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -7,11 +9,16 @@ from hypothesis import strategies as st
 
 from atomjit.potential.potential import engine_of
 from atomjit.program import build
+from atomjit.program import operators as ops
+from atomjit.program.domains import Reads
 from atomjit.program.evaluate import NUMPY, evaluate
-from atomjit.program.graph import ATOMS, FLOAT, Counts, Formula, Node, ordered, resolve
+from atomjit.program.graph import ATOMS, FLOAT, Counts, Formula, ordered, resolve
+from atomjit.program.listing import verify
 from atomjit.program.passes.elements import split_offsets, tabulate_elements
 from atomjit.program.passes.layout import choose_layouts
 from atomjit.program.passes.simplify import simplify
+from atomjit.program.plan import Fusion, optimise
+from atomjit.program.storage import load_program
 
 WIDTH = 12
 COUNTS = Counts(5, 7, 2)
@@ -56,11 +63,12 @@ def random_layer(random, x, other):
 @given(st.integers(0, 2**32))
 def test_choosing_layouts_keeps_the_value(seed):
     random = np.random.default_rng(seed)
-    nodes = [Node("input", (), (ATOMS, WIDTH), FLOAT, {"name": "x"})]
+    nodes = [ops.Input("x")(shape=(ATOMS, WIDTH))]
     for _ in range(7):
         nodes.append(random_layer(random, nodes[-1], nodes[random.integers(len(nodes))]))
     inputs = {"x": random.normal(size=(COUNTS.atoms, WIDTH))}
     optimised = simplify(choose_layouts(simplify(nodes[-1])))
+    verify(optimised)
     found, expected = (evaluate(node, NUMPY, COUNTS, inputs) for node in (optimised, nodes[-1]))
     assert found.shape == tuple(resolve(dim, COUNTS) for dim in optimised.shape)
     np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-9)
@@ -68,16 +76,47 @@ def test_choosing_layouts_keeps_the_value(seed):
 
 def test_no_layout_change_is_left_in_a_real_model(potential):
     nodes = ordered(engine_of(potential).network.output)
-    assert not {"transpose", "concat", "update", "scatter", "product"} & {node.op for node in nodes}
+    assert not {ops.Transpose, ops.Concat, ops.Update, ops.Scatter, ops.Product} & {type(node.op) for node in nodes}
 
 
 @pytest.mark.parametrize("by_composition", [False, True])
 def test_only_what_depends_on_an_atoms_own_element_is_tabulated(by_composition):
-    z = build.cast(Node("input", (), (ATOMS,), "int64", {"name": "z"}), FLOAT)
+    z = build.cast(ops.Input("z")(shape=(ATOMS,), dtype="int64"), FLOAT)
     offset = build.apply("sin", build.apply("subtract", z, build.reduce("mean", z, (0,))) if by_composition else z)
-    output = build.apply("add", Node("input", (), (ATOMS,), FLOAT, {"name": "x"}), offset)
+    output = build.apply("add", ops.Input("x")(shape=(ATOMS,)), offset)
     rest, offsets = split_offsets(output, (1, 8, 14))
     assert offsets.any() != by_composition
     inputs = {"z": np.array([8, 8, 1, 14, 8]), "x": np.arange(5.0)}
     found = evaluate(tabulate_elements(rest, (1, 8, 14)), NUMPY, COUNTS, inputs) + offsets[inputs["z"]]
     np.testing.assert_allclose(found, evaluate(output, NUMPY, COUNTS, inputs), rtol=1e-14)
+
+
+@settings(max_examples=300)
+@given(st.integers(0, 2**32))
+def test_what_is_proved_to_depend_on_the_element_alone_does(seed):
+    random = np.random.default_rng(seed)
+    z = ops.Input("z")(shape=(ATOMS,), dtype="int64")
+    nodes = [build.take(build.constant(random.normal(size=(9, WIDTH))), z)]
+    for _ in range(4):
+        nodes.append(random_layer(random, nodes[-1], nodes[random.integers(len(nodes))]))
+    output, numbers = nodes[-1], np.array([3, 1, 8, 3, 5])
+    together = evaluate(output, NUMPY, COUNTS, {"z": numbers})
+    alone = np.vstack([evaluate(output, NUMPY, Counts(1, 1, 1), {"z": numbers[[k]]}) for k in range(5)])
+    scrambled = any(isinstance(node.op, ops.Reshape) and node.shape == (WIDTH, ATOMS) for node in ordered(output))
+    if output.domain.reads in Reads.ELEMENT:
+        np.testing.assert_allclose(together, alone, rtol=1e-9, atol=1e-9)
+    else:
+        assert scrambled, "everything else here acts on each atom alone, and must be seen to"
+
+
+def test_published_models_are_proved_to_be_paddable(potential):
+    assert engine_of(potential).program.output.domain.reads == Reads.ELEMENT | Reads.VECTOR | Reads.STRUCTURE
+
+
+def test_one_switch_prints_the_graph_after_each_pass(monkeypatch, capsys):
+    monkeypatch.setenv("ATOMJIT_PRINT_PASSES", "1")
+    optimise(load_program(Path(__file__).parents[1] / "fixtures" / "format-1.atomjit"), Fusion(atomwise=True))
+    stages = dict(part.split("\n", 1) for part in capsys.readouterr().err.split(" after ")[1:])
+    assert list(stages) == ["simplify", "elements", "convolutions", "layout", "atomwise"]
+    assert ["Product(" in text for text in stages.values()] == [True, True, False, False, False]
+    assert "float[edges, 3]  edge <- vector" in stages["layout"]

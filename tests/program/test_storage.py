@@ -11,11 +11,30 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import atomjit
-from atomjit.program.storage import _checksum, load_program, program_bytes
+from atomjit.program.storage import FORMAT_VERSION, _checksum, load_program, program_bytes
 from atomjit.support.errors import ModelError
 
-# toys.Equivariant with random weights, and what PyTorch gave for one structure. Never regenerate these.
+# toys.Equivariant with random weights, and what PyTorch gave for one structure. Never regenerate these,
+# nor those of format 2: a small MACE with random weights, densities, ZBL and the Agnesi transform.
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1.atomjit"
+
+
+def test_format_2_opens_whole_and_gives_what_mace_torch_gave():
+    path = FIXTURE.with_name("format-2.atomjit")
+    potential = atomjit.load(path, kernel="fused")
+    assert (potential.cutoff, potential.elements) == (3.5, ("H", "O", "Si"))
+    assert "radial table for each pair" in str(potential.report)
+    atoms = ase.io.read(path.with_suffix(".extxyz"))
+    for repeat in 1, 3:  # with too few edges for tables, and with enough
+        (result,) = potential.predict([atoms.repeat(repeat)])
+        assert result.energy / repeat**3 == pytest.approx(atoms.get_potential_energy(), abs=2e-5)
+        np.testing.assert_allclose(result.forces[: len(atoms)], atoms.get_forces(), atol=5e-5)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_export_takes_the_oldest_version_that_can_hold_it(version):
+    content = program_bytes(load_program(FIXTURE.with_name(f"format-{version}.atomjit")))
+    assert safetensors.numpy.load(content)["atomjit_format"] == version
 
 
 def test_format_1_opens_whole_at_another_size_with_the_fused_kernel():
@@ -57,10 +76,10 @@ def test_a_flipped_bit_or_a_cut_is_refused(where, bit):
 
 
 def test_a_newer_format_is_refused():
-    arrays = safetensors.numpy.load(FIXTURE.read_bytes()) | {"atomjit_format": np.array([2])}
+    arrays = safetensors.numpy.load(FIXTURE.read_bytes()) | {"atomjit_format": np.array([FORMAT_VERSION + 1])}
     content = safetensors.numpy.save(arrays)
     for newer in content, content.replace(b'"F32"', b'"Q32"'):  # the second has a type that nothing here knows
-        with pytest.raises(ModelError, match=r"format version 2.*Upgrade"):
+        with pytest.raises(ModelError, match=rf"format version {FORMAT_VERSION + 1}.*Upgrade"):
             load_program(newer)
 
 

@@ -9,6 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from atomjit.interop.lowering.registry import UnsupportedError
 from atomjit.program import build
 from atomjit.program.graph import Node
+from atomjit.program.operators import Broadcast, Reshape, Slice, Transpose
 
 
 @dataclass
@@ -52,16 +53,15 @@ class Aliases:
         entry = self._entries[tensor]
         entry.value = node
         for step, whole in reversed(list(zip(entry.steps, _replay(entry), strict=False))):
-            if step.op == "reshape":
-                node = build.reshape(node, whole.shape)
-            elif step.op == "transpose":
-                node = build.transpose(node, np.argsort(step.attrs["axes"]).tolist())
-            elif step.op == "slice":
-                node = build.update(whole, node, **step.attrs)
-            elif step.op == "broadcast":
-                if np.prod(step.shape) != np.prod(whole.shape):
-                    raise UnsupportedError("on an expanded tensor")
-                node = build.reshape(node, whole.shape)
+            match step.op:
+                case Reshape() | Broadcast():
+                    if np.prod(step.shape) != np.prod(whole.shape):
+                        raise UnsupportedError("on an expanded tensor")
+                    node = build.reshape(node, whole.shape)
+                case Transpose(axes):
+                    node = build.transpose(node, np.argsort(axes).tolist())
+                case Slice(axis, start, stride):
+                    node = build.update(whole, node, axis, start, stride)
         entry.storage.value = entry.read_from = node
 
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
-from torch_geometric.data import Data
 
 from atomjit.support.errors import ConversionError
 
@@ -13,12 +12,16 @@ from atomjit.support.errors import ConversionError
 class Model:
     module: torch.nn.Module
     forward: Callable | None
+    dtype: torch.dtype  # that the module was given in
+    data_type: Callable
 
     def __call__(self, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
         """Energies as a vector, with an entry for each atom or for each structure."""
         atoms, structures = len(inputs["z"]), len(inputs["ptr"]) - 1
         # The module may update edge_vec in place, which autograd forbids on a leaf.
-        data = Data(**{**inputs, "edge_vec": inputs["edge_vec"].clone()}, num_graphs=structures, num_nodes=atoms)
+        data = self.data_type(
+            **{**inputs, "edge_vec": inputs["edge_vec"].clone()}, num_graphs=structures, num_nodes=atoms
+        )
         energies = self.forward(self.module, data) if self.forward else self.module(data)
         if not isinstance(energies, torch.Tensor):
             raise ConversionError(

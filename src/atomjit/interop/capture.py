@@ -15,11 +15,13 @@ from atomjit.interop.lowering.registry import dtype_name
 from atomjit.interop.trace import TracedCalls, Tracer
 from atomjit.program import build
 from atomjit.program.graph import Counts, Node, ordered, resolve, rewrite
+from atomjit.program.operators import Broadcast, Input, Reshape, Slice, Transpose, Weight
 
 # Primes, so that no count is mistaken for another, or for a width of the model's.
 _SMALL = (Counts(11, 37, 2), Counts(13, 59, 5), Counts(19, 43, 3), Counts(29, 71, 7), Counts(17, 101, 3))
-# One more trace, as large as is cheap, shows code that takes another branch for large structures.
-_LARGE = (Counts(100003, 200003, 31), Counts(10007, 20011, 31), Counts(1031, 2053, 31), Counts(131, 263, 31))
+# One more trace, as large as is cheap, shows code that takes another branch for large structures. Its counts have many
+# divisors, to show branches on those too. The probes cover the smallest structures.
+_LARGE = (Counts(100800, 201600, 60), Counts(10080, 20160, 60), Counts(1260, 2520, 60), Counts(180, 420, 60))
 _NUMBERS_IN_LARGE_TRACE = 1e8
 
 
@@ -40,9 +42,10 @@ class Capturer:
         output = _merged([*traces, self._checked_trace(large, first=False)], (*counts, large))
         frozen = {name: tensor for name, tensor in self.parameters if any(name in t.frozen for t, _ in traces)}
 
-        def freeze(node: Node) -> Node:
-            is_frozen = node.op == "weight" and node.attrs["name"] in frozen
-            return build.constant(frozen[node.attrs["name"]].detach().double().cpu().numpy()) if is_frozen else node
+        def freeze(node: Node) -> Node | None:
+            if isinstance(node.op, Weight) and node.op.name in frozen:
+                return build.constant(frozen[node.op.name].detach().double().cpu().numpy())
+            return None
 
         return rewrite(output, freeze)
 
@@ -63,18 +66,20 @@ class Capturer:
 
     def _trace(self, counts: Counts, tracer: Tracer) -> Node:
         inputs = self._inputs(counts)
-        named = [("input", *item) for item in inputs.items()] + [("weight", *item) for item in self.parameters]
+        named: list[tuple[type[Input | Weight], str, torch.Tensor]] = [(Input, *item) for item in inputs.items()] + [
+            (Weight, *item) for item in self.parameters
+        ]
         for op, name, tensor in named:
-            node = Node(op, (), tuple(tensor.shape), dtype_name(tensor.dtype), {"name": name})
+            node = op(name)(shape=tuple(tensor.shape), dtype=dtype_name(tensor.dtype))
             tracer.aliases.bind(tracer.widen(tensor), node)
-        with TracedCalls(tracer), tracer:
+        with TracedCalls(tracer, self.model.dtype), tracer:
             energies = self.model(inputs)
         return tracer.operand(energies)
 
     def _checked_trace(self, counts: Counts, first: bool) -> tuple[Tracer, Node]:
         tracer = Tracer()
         output = self._trace(counts, tracer)
-        found = tracer.faults + [node.attrs["fault"] for node in ordered(output) if node.op == "missing"]
+        found = tracer.faults + [node.op.fault for node in ordered(output) if isinstance(node.op, faults.Missing)]
         if first:
             branches = (place for k, place in enumerate(tracer.tests) if not self._is_assertion(counts, k, place))
             found += map(faults.value_read, branches)
@@ -96,7 +101,7 @@ class Capturer:
 
 
 def _numbers_held(nodes: Sequence[Node], counts: Counts) -> int:
-    computed = (node for node in nodes if node.op not in ("reshape", "transpose", "slice", "broadcast"))
+    computed = (node for node in nodes if not isinstance(node.op, Reshape | Transpose | Slice | Broadcast))
     return sum(math.prod(resolve(dim, counts) for dim in node.shape) for node in computed)
 
 

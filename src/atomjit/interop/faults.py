@@ -10,9 +10,10 @@ from types import CodeType
 
 import torch
 
+from atomjit.program.graph import Operator
 from atomjit.support.errors import ConversionError
 
-_MACHINERY = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parent) + "/")
+MACHINERY = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parent) + "/")
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib")})
 _ENTRY = str(Path(__file__).with_name("calling.py"))
 
@@ -25,7 +26,7 @@ def current_place() -> Place:
     frame = inspect.currentframe()
     while frame and (file := frame.f_code.co_filename) != _ENTRY:
         installed = file.startswith(_INSTALLED)
-        if not file.startswith(_MACHINERY) and not (place and installed):
+        if not file.startswith(MACHINERY) and not (place and installed):
             place.append((frame.f_code, frame.f_lineno))
             if not installed:
                 break
@@ -45,6 +46,13 @@ class Fault:
             lines.append(f'    in {code.co_qualname}, file "{code.co_filename}", line {line}')
             lines.append(f"      {linecache.getline(code.co_filename, line).strip()}")
         return "\n".join([*lines, f"  {self.remedy}"])
+
+
+@dataclass(frozen=True)
+class Missing(Operator):
+    """Stands for what could not be captured. It is a fault only if the energy needs it."""
+
+    fault: Fault
 
 
 def missing_operator(name: str, place: Place) -> Fault:

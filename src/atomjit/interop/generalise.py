@@ -7,6 +7,7 @@ through `len(x)`, `int(batch.max())` and TorchScript.
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
@@ -14,6 +15,7 @@ import numpy as np
 
 from atomjit.program import build
 from atomjit.program.graph import Counts, Formula, Node, flatten, ordered
+from atomjit.program.operators import Constant, Product
 
 _LARGEST_FITTED_CONSTANT = 16
 
@@ -51,7 +53,7 @@ def generalise(outputs: Sequence[Node], counts: tuple[Counts, ...]) -> Node:
     nodes: list[Node] = []
     for records in zip(*map(flatten, outputs), strict=False):
         first = records[0]
-        alike = len({(r.op, r.inputs, len(r.shape), r.dtype) for r in records}) == 1
+        alike = len({(type(r.op), r.inputs, len(r.shape), r.dtype) for r in records}) == 1
         node = _merge(records, tuple(nodes[k] for k in first.inputs), counts) if alike else None
         if node is None:
             raise MismatchError(originals[len(nodes) :])
@@ -63,15 +65,14 @@ def generalise(outputs: Sequence[Node], counts: tuple[Counts, ...]) -> Node:
 
 def _merge(records: Sequence[Any], inputs: tuple[Node, ...], counts: tuple[Counts, ...]) -> Node | None:
     first = records[0]
-    if first.op == "constant":
-        return _merge_constants([record.attrs["value"] for record in records], first.dtype, counts)
+    if isinstance(first.op, Constant):
+        return _merge_constants([record.op.value for record in records], first.dtype, counts)
     shape = tuple(fit(dims, counts, True) for dims in zip(*(record.shape for record in records), strict=True))
-    attrs = dict(first.attrs)
-    for name in attrs.keys() - {"paths"}:
-        attrs[name] = _fit_number(tuple(record.attrs[name] for record in records), counts)
-    if any(value is None for value in (*shape, *attrs.values())):
+    names = () if isinstance(first.op, Product) else vars(first.op)
+    attributes = {name: _fit_number(tuple(getattr(record.op, name) for record in records), counts) for name in names}
+    if any(value is None for value in (*shape, *attributes.values())):
         return None
-    return Node(first.op, inputs, shape, first.dtype, attrs)
+    return Node(replace(first.op, **attributes), inputs, shape, first.dtype)
 
 
 def _fit_number(values: tuple, counts: tuple[Counts, ...]) -> Any:

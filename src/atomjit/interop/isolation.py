@@ -1,8 +1,11 @@
 """Running a private copy of the user's module in float64 on the CPU, whatever dtype and device it names."""
 
 import copy
+import inspect
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 import torch
@@ -11,38 +14,51 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 from torch.utils.weak import WeakIdKeyDictionary
 
+from atomjit.interop.faults import MACHINERY
 from atomjit.support.errors import ConversionError
 
 _CPU = torch.device("cpu")
 
 
-def _widened(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().to(_CPU, torch.float64 if tensor.is_floating_point() else tensor.dtype, copy=True)
+def _copied(tensor: torch.Tensor, widen: bool = True) -> torch.Tensor:
+    return tensor.detach().to(_CPU, torch.float64 if widen and tensor.is_floating_point() else tensor.dtype, copy=True)
+
+
+def dtype_of(module: torch.nn.Module) -> torch.dtype:
+    tensors = (*module.parameters(), *module.buffers())
+    return next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), torch.get_default_dtype())
 
 
 class _CopyTensors(TorchFunctionMode):
     """Reaches the tensors in lists, dicts and plain attributes too, which `Module.to` leaves behind."""
 
+    def __init__(self, widen: bool) -> None:
+        super().__init__()
+        self.widen = widen
+
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         if func is torch.Tensor.__deepcopy__:
-            return _widened(args[0]).requires_grad_(args[0].requires_grad and args[0].is_leaf)
+            return _copied(args[0], self.widen).requires_grad_(args[0].requires_grad and args[0].is_leaf)
         return func(*args, **(kwargs or {}))
 
 
-def private_copy(module: torch.nn.Module) -> torch.nn.Module:
+def private_copy(module: torch.nn.Module, widen: bool = True) -> torch.nn.Module:
     tensors = [*module.named_parameters(), *module.named_buffers()]
     if empty := [name for name, tensor in tensors if tensor.is_meta]:
         raise ConversionError(f'{empty[0]} is on the "meta" device and has no values. Load the weights first.')
     # Given ready-made, because a subclass of Parameter may not know how to copy itself.
-    ready = {id(p): torch.nn.Parameter(_widened(p), p.requires_grad) for p in module.parameters()}
+    ready = {id(p): torch.nn.Parameter(_copied(p, widen), p.requires_grad) for p in module.parameters()}
     try:
-        with _CopyTensors(), torch.no_grad():  # TorchScript's copies of its parameters would otherwise not be leaves
+        with (
+            _CopyTensors(widen),
+            torch.no_grad(),
+        ):  # else TorchScript's copies of its parameters are no leaves
             private = copy.deepcopy(module, ready)
     except TypeError as error:
         raise ConversionError(
             f"Conversion works on a copy, and the module cannot be copied: {error}. Remove that attribute first."
         ) from error
-    return private.to(_CPU, torch.float64).eval()
+    return private.to(_CPU, torch.float64 if widen else None).eval()
 
 
 def _on_cpu(value: Any) -> Any:
@@ -50,11 +66,31 @@ def _on_cpu(value: Any) -> Any:
     return _CPU if named or (isinstance(value, torch.device) and value.type != "meta") else value
 
 
+def _model_is_asking() -> bool:
+    """Whether the model's own code, rather than torch's or ours, made the call that a mode is handling."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    caller = next(frame for frame in islice(frames, 1, None) if frame.f_code.co_name != "__torch_function__")
+    return not caller.f_code.co_filename.startswith(MACHINERY)
+
+
 class OnCpu(TorchFunctionMode):
-    """Rewrites devices where Python names them: torch would try to start CUDA before any operator is dispatched."""
+    """Rewrites devices where Python names them: torch would try to start CUDA before any operator is dispatched.
+
+    The model is told that its floats have `given`, its own dtype, so that an epsilon taken from that stays the same.
+    """
+
+    def __init__(self, given: torch.dtype = torch.float64) -> None:
+        super().__init__()
+        self.given = given
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = dict(kwargs or {})
+        if func == torch.Tensor.dtype.__get__ and args[0].is_floating_point() and _model_is_asking():  # type: ignore[attr-defined]
+            return self.given
+        if func in (torch.nn.functional.rms_norm, torch.rms_norm):
+            kwargs |= zip(("input", "normalized_shape", "weight", "eps"), args, strict=False)
+            args, eps = (), kwargs.get("eps")
+            kwargs["eps"] = torch.finfo(torch.promote_types(self.given, torch.float32)).eps if eps is None else eps
         if func is torch.Tensor.cuda:
             return args[0]
         if kwargs.get("device") is not None:
@@ -83,7 +119,7 @@ class InFloat64(TorchDispatchMode):
             return _on_cpu(value)
         if isinstance(value, torch.Tensor) and (_is_narrow(value) or value.device != _CPU):
             if value not in self._stand_ins:
-                self._stand_ins[value] = _widened(value)
+                self._stand_ins[value] = _copied(value)
             return self._stand_ins[value]
         return value
 

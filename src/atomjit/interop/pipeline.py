@@ -2,27 +2,41 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from importlib import import_module
+from importlib.util import find_spec
+from types import SimpleNamespace
 
 import torch
 
 from atomjit.interop.calling import Model
 from atomjit.interop.capture import Capturer
-from atomjit.interop.isolation import plain_execution, private_copy
-from atomjit.interop.probes import energies_agree, run_probes
+from atomjit.interop.isolation import dtype_of, plain_execution, private_copy
+from atomjit.interop.probes import energies_agree, require_same_as_given, run_probes
 from atomjit.interop.product import replace_products
 from atomjit.interop.rewrites import rewrite
 from atomjit.program.graph import ordered
+from atomjit.program.operators import Weight
 from atomjit.program.program import Program
 from atomjit.support.errors import ConversionError
 
 
+def _data_type() -> Callable:
+    """A user's module is promised a PyG `Data`. Our own adapters need only its fields, and so no such package."""
+    return import_module("torch_geometric.data").Data if find_spec("torch_geometric") else SimpleNamespace
+
+
 def build_program(
-    module: torch.nn.Module, forward: Callable | None, cutoff: float, numbers: tuple[int, ...], name: str
+    module: torch.nn.Module,
+    forward: Callable | None,
+    cutoff: float,
+    numbers: tuple[int, ...],
+    name: str,
+    as_given: bool,
 ) -> Program:
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"convert takes a torch.nn.Module, not {type(module).__name__}; load takes names and files.")
     with plain_execution():
-        model = Model(private_copy(module), forward)
+        model = Model(private_copy(module), forward, dtype_of(module), _data_type())
         try:
             probes = run_probes(model, numbers, cutoff)
         except ConversionError:
@@ -33,6 +47,8 @@ def build_program(
                 "with a Data that has z, edge_index, edge_vec, batch, ptr and num_graphs. Adapt any other signature "
                 "with forward=, and check elements=."
             ) from error
+        if as_given and model.dtype == torch.float32:
+            require_same_as_given(replace(model, module=private_copy(module, widen=False)), probes, cutoff)
         notes = rewrite(model.module)
         replace_products(model.module)
         own = {key: p for key, p in model.module.named_parameters() if p.is_floating_point() and p.numel()}
@@ -46,12 +62,13 @@ def build_program(
             batched = False
         if not batched:
             output = capturer.graph(batched=False)
-    used = {node.attrs["name"] for node in ordered(output) if node.op == "weight"}
+    used = {node.op.name for node in ordered(output) if isinstance(node.op, Weight)}
     weights = {key: parameter.detach().numpy().copy() for key, parameter in own.items() if key in used}
     program = Program(name, cutoff, numbers, output, weights, batched, probes, "PyTorch", tuple(notes))
     if not energies_agree(program, padded=False):
         raise ConversionError(
             f"The converted {name} gives other energies than PyTorch does on the probe structures, so it was refused. "
-            "Look for state that changes between calls, or for tensor values read outside PyTorch."
+            "Look for a branch that only the smallest structures take, for state that changes between calls, or for "
+            "tensor values read outside PyTorch."
         )
-    return replace(program, paddable=batched and energies_agree(program, padded=True))
+    return replace(program, paddable=program.paddable and energies_agree(program, padded=True))

@@ -1,10 +1,12 @@
 """Probe structures, PyTorch's results for them, and the first comparison with the captured graph."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 import torch
 from ase import Atoms
+from ase.data import covalent_radii
 from ase.stress import full_3x3_to_voigt_6_stress
 
 from atomjit.interop.calling import Model
@@ -14,7 +16,7 @@ from atomjit.program.graph import Counts
 from atomjit.program.program import Probe, Program
 from atomjit.structures.graph import Graph, find_neighbours
 from atomjit.structures.lattice import lattice_of, volume_of
-from atomjit.structures.padding import Capacity, build_topology, edge_vectors, network_inputs
+from atomjit.structures.padding import OBLIQUE, Capacity, build_topology, edge_vectors, network_inputs
 from atomjit.structures.result import Result
 from atomjit.support.errors import ConversionError
 
@@ -23,13 +25,29 @@ _LAYOUTS = (((1, 2, 3), 5), ((2, 2, 3), 11))
 _SKIN = 0.5  # Å
 
 
-def _structure(sites: tuple[int, ...], count: int, numbers: Sequence[int], cutoff: float) -> Atoms:
+def _crystal(sites: tuple[int, ...], count: int, numbers: Sequence[int], spacing: float) -> Atoms:
     random = np.random.default_rng(count)
-    basis = (np.eye(3) + random.uniform(-0.08, 0.08, (3, 3))) * max(min(2.5, 0.7 * cutoff), 0.8)
+    basis = (np.eye(3) + random.uniform(-0.08, 0.08, (3, 3))) * spacing
     grid = random.permutation(np.argwhere(np.ones(sites)))[:count]
     positions = (grid + random.uniform(-0.1, 0.1, grid.shape)) @ basis
     elements = np.resize(random.permutation(numbers), count)
     return Atoms(elements, positions, cell=np.array(sites)[:, None] * basis, pbc=True)
+
+
+def _structures(numbers: Sequence[int], cutoff: float) -> tuple[list[Atoms], list[Atoms]]:
+    """Ordinary crystals; and a lone atom, a stretched dimer, one element, and a dense crystal with an even count."""
+    spacing, lightest = max(min(2.5, 0.7 * cutoff), 0.8), numbers[:2]
+    box = {"cell": [3 * cutoff + 2] * 3, "pbc": True}
+    dimer = Atoms([numbers[0], numbers[-1]], [[0, 0, 0], 0.95 * cutoff * OBLIQUE], **box)
+    # About 90 neighbours, where the elements are small enough for that.
+    dense = min(max(0.35 * cutoff, 1.7 * covalent_radii[list(lightest)].max(), 0.8), spacing)
+    unusual = [
+        dimer[:1],
+        dimer,
+        _crystal((1, 2, 2), 3, [numbers[len(numbers) // 2]], spacing),
+        _crystal((1, 2, 2), 4, lightest, dense),
+    ]
+    return [_crystal(*layout, numbers, spacing) for layout in _LAYOUTS], unusual
 
 
 def _graph(atoms: Atoms, cutoff: float, skin: float) -> Graph:
@@ -45,42 +63,68 @@ def _inputs(graphs: Sequence[Graph], padded: bool) -> tuple[Counts, dict[str, np
     return counts, network_inputs(np, topology, edge_vectors(topology, positions, cells), graphs[0].cutoff)[0]
 
 
+def _in_torch(model: Model, graph: Graph, dtype: torch.dtype) -> Result:
+    """With forces and stress from torch's autograd."""
+    arrays, count = _inputs([graph], padded=False)[1], len(graph.numbers)
+    inputs = {name: torch.tensor(array).long() for name, array in arrays.items()}
+    vectors = inputs["edge_vec"] = torch.tensor(arrays["edge_vec"], dtype=dtype, requires_grad=True)
+    output = model(inputs)
+    gradient = torch.autograd.grad(output.sum() + 0 * vectors.sum(), vectors)[0].numpy()
+    energies, forces = output.detach().numpy().copy(), np.zeros((count, 3))
+    np.add.at(forces, graph.receivers, gradient)
+    np.add.at(forces, graph.senders, -gradient)
+    if not (np.isfinite(energies).all() and np.isfinite(forces).all()):
+        raise ConversionError(
+            f"In PyTorch the module gives a NaN or infinite energy or force for an ordinary {count}-atom crystal. "
+            "Check the cutoff, the elements and the forward= adapter."
+        )
+    stress = full_3x3_to_voigt_6_stress(arrays["edge_vec"].T @ gradient) / volume_of(graph.cell)
+    return Result(float(energies.sum()), energies if len(energies) == count else None, forces, stress)
+
+
 def run_probes(model: Model, numbers: Sequence[int], cutoff: float) -> tuple[Probe, ...]:
-    """What the module itself gives, with forces and stress from torch's autograd."""
-    probes = []
-    for sites, count in _LAYOUTS:
-        graph = _graph(_structure(sites, count, numbers, cutoff), cutoff, 0)
-        arrays = _inputs([graph], padded=False)[1]
-        inputs = {name: torch.tensor(array).long() for name, array in arrays.items()}
-        vectors = inputs["edge_vec"] = torch.tensor(arrays["edge_vec"], requires_grad=True)
-        with OnCpu(), InFloat64():
-            output = model(inputs)
-            total = output.sum() + 0 * vectors.sum()
-            gradient = torch.autograd.grad(total, vectors)[0].numpy()
-        energies, forces = output.detach().numpy().copy(), np.zeros((count, 3))
-        np.add.at(forces, graph.receivers, gradient)
-        np.add.at(forces, graph.senders, -gradient)
-        if not (np.isfinite(energies).all() and np.isfinite(forces).all()):
-            raise ConversionError(
-                f"In PyTorch the module gives a NaN or infinite energy or force for an ordinary {count}-atom crystal. "
-                "Check the cutoff, the elements and the forward= adapter."
-            )
-        stress = full_3x3_to_voigt_6_stress(arrays["edge_vec"].T @ gradient) / volume_of(graph.cell)
-        expected = Result(float(energies.sum()), energies if len(energies) == count else None, forces, stress)
-        probes.append(Probe(graph.numbers, graph.positions, graph.cell, expected))
+    """What the module's float64 copy gives."""
+
+    def probe(atoms: Atoms) -> Probe:
+        graph = _graph(atoms, cutoff, 0)
+        with OnCpu(model.dtype), InFloat64():
+            return Probe(graph.numbers, graph.positions, graph.cell, _in_torch(model, graph, torch.float64))
+
+    ordinary, unusual = _structures(numbers, cutoff)
+    probes = list(map(probe, ordinary))
+    for atoms in unusual:
+        with suppress(Exception):  # many a module was never meant for a lone atom
+            probes.append(probe(atoms))
     return tuple(probes)
+
+
+def require_same_as_given(model: Model, probes: Sequence[Probe], cutoff: float) -> None:
+    """`model` is in float32. Its results may differ from the float64 copy's by its own rounding, but by no more."""
+    typical = max(np.abs(probe.expected.forces).max() for probe in probes)
+    for probe in probes:
+        try:
+            given = _in_torch(model, _graph(probe.atoms, cutoff, 0), torch.float32)
+        except Exception:  # such as a module that names a GPU
+            continue
+        error, size = np.abs(given.forces - probe.expected.forces).max(), np.abs(given.forces).max()
+        if error > 0.02 * size + 0.002 * typical + 1e-4:
+            raise ConversionError(
+                f"The module's forces on {len(probe.numbers)} atoms change by {error:.2g} eV/Å in float64, "
+                "so it was refused. Look for an epsilon or a branch that depends on the dtype, and write it out; or "
+                "convert module.double(), if that is the model that you mean."
+            )
 
 
 def energies_agree(program: Program, padded: bool) -> bool:
     """Whether the graph gives PyTorch's energies to rounding: for each probe alone, and if padded also for a batch."""
-    structures = [Atoms(p.numbers, p.positions, cell=p.cell, pbc=True) for p in program.probes]
-    graphs = [_graph(atoms, program.cutoff, _SKIN * padded) for atoms in structures]
+    graphs = [_graph(probe.atoms, program.cutoff, _SKIN * padded) for probe in program.probes]
+    size = max(abs(probe.expected.energy) / len(probe.numbers) for probe in program.probes)
     alone = [[k] for k in range(len(graphs))]
     for members in alone + padded * [list(range(len(graphs)))]:
         counts, inputs = _inputs([graphs[k] for k in members], padded)
         results = [program.probes[k].expected for k in members]
         expected = np.hstack([result.energy if result.energies is None else result.energies for result in results])
         found = evaluate(program.output, NUMPY, counts, inputs, weights=program.weights)[: len(expected)]
-        if not np.abs(found - expected).max() <= 1e-10 * np.abs(expected).max():
+        if not np.abs(found - expected).max() <= 1e-10 * max(np.abs(expected).max(), size):
             return False
     return True

@@ -1,39 +1,12 @@
-"""The channel-wise tensor product as one operator, which survives capture and is later fused into a convolution."""
+"""e3nn's channel-wise tensor products as one operator, which survives capture and is later fused into a convolution."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from atomjit.interop.whole import ChannelProduct
 from atomjit.kernels.spec import FlatPath
-
-
-class ChannelProduct(torch.nn.Module):
-    """product(x, y, w) on [edges, width] tensors: x and the result in e3nn's flat layout, w by path and channel."""
-
-    def __init__(self, paths: Sequence[FlatPath], width: int | None = None) -> None:
-        super().__init__()
-        self.paths = tuple(paths)
-        self.width = width or max(path.out_offset + path.channels * path.coefficients.shape[2] for path in paths)
-
-    def forward(self, x: torch.Tensor, y: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
-        # Capture is a torch function mode, and takes the call from here.
-        if torch.overrides.has_torch_function((x, y, w)):
-            return torch.overrides.handle_torch_function(ChannelProduct.forward, (x, y, w), self, x, y, w)
-        blocks: dict[int, torch.Tensor] = {}
-        for path in self.paths:
-            rows_x, rows_y, _ = path.coefficients.shape
-            features = x[:, path.x_offset : path.x_offset + path.channels * rows_x].unflatten(1, (-1, rows_x))
-            coefficients = torch.as_tensor(path.coefficients, dtype=x.dtype, device=x.device)
-            coupling = torch.einsum("ej,ijk->eik", y[:, path.y_offset : path.y_offset + rows_y], coefficients)
-            block = (features * w[:, path.w_offset : path.w_offset + path.channels, None]) @ coupling
-            blocks[path.out_offset] = blocks.get(path.out_offset, 0) + block.flatten(1)
-        parts, end = [], 0
-        for offset, block in sorted(blocks.items()):
-            parts += [x.new_zeros(len(x), offset - end), block]
-            end = offset + block.shape[1]
-        return torch.cat([*parts, x.new_zeros(len(x), self.width - end)], dim=1)
 
 
 def replace_products(module: torch.nn.Module) -> None:

@@ -4,15 +4,16 @@ Layers are recognised by class name, so no model's package is imported. A replac
 under their names, and each conversion is checked against a copy that was not rewritten.
 """
 
-import functools
 import math
 from collections import Counter
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from atomjit.interop.whole import ChannelPolynomial
+from atomjit.kernels.spec import Monomial
 
 _ROUNDING = 1e-13  # coefficients are of order one, so smaller ones are zero
 
@@ -75,66 +76,43 @@ class AttributeLinear(torch.nn.Module):
 
 
 class SparseContraction(torch.nn.Module):
-    """MACE's symmetric contraction, from the few hundred distinct monomials among its tensors' million entries.
-
-    Each output is a sum of terms: a weight, times one component of the input, times a combination of the products of
-    the remaining factors. Small matrices pick and combine those, so the graph stays short and compiles quickly.
-    """
+    """MACE's symmetric contraction, from the few hundred distinct monomials among its tensors' million entries."""
 
     summary = "MACE SymmetricContraction, as its distinct non-zero monomials"
 
     def __init__(self, original: Any) -> None:
         super().__init__()
         self.contractions = original.contractions  # for their weights
-        self.rows: list[int] = []  # 2l + 1 for each contraction
-        self.mixing: list[Tensor] = []  # [terms, paths] for each tensor of weights
-        terms: list[_Term] = []
+        self.polynomials = torch.nn.ModuleList()
+        self.mixing: list[Tensor] = []  # [monomials, paths of every order] for each contraction
         for contraction in self.contractions:
-            first_row = sum(self.rows)
-            for order in range(contraction.correlation, 0, -1):
-                tensor = getattr(contraction, f"U_matrix_{order}").detach().numpy()
-                found = list(_terms(tensor, order, first_row))
-                self.mixing.append(torch.tensor(np.reshape([term.paths for term in found], (-1, tensor.shape[-1]))))
-                terms += found
-            self.rows.append(len(tensor) if tensor.ndim == 3 else 1)
-        products = sorted({factors for term in terms for factors in term.products})
-        # Lower orders are filled up with one more component, which is always one.
-        pick, depth = torch.eye(tensor.shape[-2] + 1, dtype=torch.float64), max(1, *map(len, products))
-        self.factors = [pick[:, [(*factors, *[-1] * depth)[k] for factors in products]] for k in range(depth)]
-        self.combine = pick.new_tensor([[term.products.get(factors, 0) for term in terms] for factors in products])
-        self.component = pick[:, [term.component for term in terms]]
-        self.add_up = torch.eye(sum(self.rows), dtype=torch.float64)[[term.row for term in terms]]
+            orders = range(contraction.correlation, 0, -1)
+            tensors = [getattr(contraction, f"U_matrix_{order}").detach().numpy() for order in orders]
+            found = [_monomials(tensor, order) for tensor, order in zip(tensors, orders, strict=True)]
+            monomials = [monomial for part, _ in found for monomial in part]
+            places = sorted(range(len(monomials)), key=monomials.__getitem__)
+            rows = len(tensors[-1]) if tensors[-1].ndim == 3 else 1
+            self.polynomials.append(ChannelPolynomial([monomials[k] for k in places], rows))
+            self.mixing.append(torch.block_diag(*(torch.tensor(paths) for _, paths in found))[places])
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
         """x is [atoms, channels, components] and y [atoms, elements]."""
-        weights = [weight for part in self.contractions for weight in (part.weights_max, *part.weights)]
-        pairs = zip(weights, self.mixing, strict=True)
-        table = torch.cat([weight.transpose(1, 2) @ mixing.T for weight, mixing in pairs], dim=2)
-        x = torch.cat([x, x.new_ones(*x.shape[:2], 1)], dim=2)
-        products = functools.reduce(torch.mul, (x @ factor for factor in self.factors))
-        terms = (products @ self.combine) * (x @ self.component) * (y @ table.flatten(1)).unflatten(1, table.shape[1:])
-        return torch.cat([block.flatten(1) for block in (terms @ self.add_up).split(self.rows, dim=2)], dim=1)
+        blocks = []
+        for part, polynomial, mixing in zip(self.contractions, self.polynomials, self.mixing, strict=True):
+            table = mixing @ torch.cat([part.weights_max, *part.weights], dim=1)  # [elements, monomials, channels]
+            coefficients = (y @ table.flatten(1)).unflatten(1, table.shape[1:])
+            blocks.append(polynomial(coefficients, x.transpose(1, 2)).transpose(1, 2).flatten(1))
+        return torch.cat(blocks, dim=1)
 
 
-class _Term(NamedTuple):
-    row: int  # of the output
-    component: int
-    products: dict[tuple[int, ...], float]  # the remaining factors, and their coefficient
-    paths: np.ndarray  # the combination of the path weights that multiplies it
-
-
-def _terms(tensor: np.ndarray, order: int, first_row: int) -> Iterator[_Term]:
-    """Split [rows, components (order times), paths] into as few terms as give the same polynomial."""
+def _monomials(tensor: np.ndarray, order: int) -> tuple[list[Monomial], np.ndarray]:
+    """Those of [rows, components (order times), paths] that are not zero, and each one's share in every path."""
     components, paths = tensor.shape[-2:]
     factors = np.sort(np.indices((components,) * order).reshape(order, -1).T, axis=1)
-    monomials, which = np.unique(factors, axis=0, return_inverse=True)
-    for row, entries in enumerate(tensor.reshape(-1, len(factors), paths), first_row):
-        coefficients = np.zeros((len(monomials), paths))
-        np.add.at(coefficients, which.ravel(), entries)
-        present = np.abs(coefficients).max(axis=1) > _ROUNDING
-        for component in np.unique(monomials[present, 0]).tolist():
-            chosen = present & (monomials[:, 0] == component)
-            remaining = list(map(tuple, monomials[chosen, 1:].tolist()))
-            left, sizes, right = np.linalg.svd(coefficients[chosen], full_matrices=False)
-            for k in np.flatnonzero(sizes > _ROUNDING):
-                yield _Term(row, component, dict(zip(remaining, left[:, k].tolist(), strict=True)), sizes[k] * right[k])
+    distinct, which = np.unique(factors, axis=0, return_inverse=True)
+    by_row = tensor.reshape(-1, len(factors), paths)
+    shares = np.zeros((len(by_row), len(distinct), paths))
+    np.add.at(shares.swapaxes(0, 1), which.ravel(), by_row.swapaxes(0, 1))
+    present = np.abs(shares).max(axis=2) > _ROUNDING
+    present[0, 0] = True  # a polynomial needs a monomial, even where no path reaches its output
+    return [(row, tuple(distinct[k].tolist())) for row, k in np.argwhere(present).tolist()], shares[present]

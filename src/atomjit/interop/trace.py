@@ -11,18 +11,18 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from atomjit.interop import faults
 from atomjit.interop.aliasing import Aliases
-from atomjit.interop.faults import Fault, Place, current_place
+from atomjit.interop.faults import Fault, Missing, Place, current_place
 from atomjit.interop.isolation import InFloat64, OnCpu
 from atomjit.interop.lowering import LOWERINGS
 from atomjit.interop.lowering.indexing import has_known_length, is_mask
 from atomjit.interop.lowering.registry import Out, UnsupportedError, dtype_name
-from atomjit.interop.product import ChannelProduct
+from atomjit.interop.whole import Whole
 from atomjit.program import build
+from atomjit.program import operators as ops
 from atomjit.program.graph import FLOAT, Node, ordered
 
 aten = torch.ops.aten
 _INDEX_INPUTS = {"batch", "ptr", "edge_index"}
-_SIZE_OPERATORS = {"input", "scalar", "reshape", "slice", "transpose", "broadcast", "cast", "reduce", "add", "subtract"}
 
 
 class Tracer(InFloat64):
@@ -93,7 +93,7 @@ class Tracer(InFloat64):
         for tensor, node in zip(tensors, self._lower(func, args, kwargs, tensors, place), strict=True):
             if not tensor.numel():
                 self.aliases.bind(tensor, build.full(tensor.shape, 0, dtype_name(tensor.dtype)))
-            elif func.is_view and node.op != "missing" and func is not aten.lift_fresh.default:
+            elif func.is_view and not isinstance(node.op, Missing) and func is not aten.lift_fresh.default:
                 self.aliases.bind_view(tensor, node, args[0])
             else:
                 self.aliases.bind(tensor, node)
@@ -109,7 +109,7 @@ class Tracer(InFloat64):
             return [arguments[0]]  # torch's constructors detach their own results
         if _has_data_dependent_shape(func, outs[0], arguments, options):
             self.faults.append(faults.data_dependent_shape(name, place))
-            return [Node("refused", inputs, *out) for out in outs]
+            return [Node(Missing(self.faults[-1]), inputs, *out) for out in outs]
         if not any(tensor.numel() for tensor in tensors):
             return [build.full(out.shape, 0, out.dtype) for out in outs]
         random = torch.Tag.nondeterministic_seeded in func.tags
@@ -126,11 +126,12 @@ class Tracer(InFloat64):
                 parts = self._inside(decomposition, args, kwargs)
                 if parts is not NotImplemented:
                     nodes = [self.node(part) for part in tree_leaves(parts) if part is not None]
-                    if not any(node.op == "missing" and self.places.get(node) == place for node in _new(nodes, inputs)):
+                    new = ordered(*nodes, known=inputs.__contains__)
+                    if not any(isinstance(node.op, Missing) and self.places.get(node) == place for node in new):
                         return nodes
         except UnsupportedError as error:
             name += f" {error}"
-        return [Node("missing", inputs, *out, {"fault": faults.missing_operator(name, place)}) for out in outs]
+        return [Node(Missing(faults.missing_operator(name, place)), inputs, *out) for out in outs]
 
     def _mutate(self, func: Any, args: tuple, kwargs: dict) -> Any:
         """Run an in-place or out= operator as its functional twin and a copy."""
@@ -160,7 +161,7 @@ class Tracer(InFloat64):
         nodes = ordered(*(self.node(tensor) for tensor in tensors if isinstance(tensor, torch.Tensor)))
         sources = {source for node in nodes for source in node.sources}
         if sources <= {"weights"}:
-            self.frozen.update(node.attrs["name"] for node in nodes if node.op == "weight")
+            self.frozen.update(node.op.name for node in nodes if isinstance(node.op, ops.Weight))
         elif isinstance(value, bool):
             self.tests.append(current_place())
             return not value if self._overturn == len(self.tests) - 1 else value
@@ -174,17 +175,17 @@ class Tracer(InFloat64):
 class TracedCalls(OnCpu):
     """The calls that never reach the dispatcher, or that must be seen whole."""
 
-    def __init__(self, tracer: Tracer) -> None:
-        super().__init__()
+    def __init__(self, tracer: Tracer, given: torch.dtype = torch.float64) -> None:
+        super().__init__(given)
         self.tracer = tracer
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         tracer, kwargs = self.tracer, kwargs or {}
-        if func is ChannelProduct.forward:
+        if func is Whole.forward:
             with tracer.paused():
                 result = func(*args)
                 inputs = tuple(tracer.operand(tracer.widen(tensor)) for tensor in args[1:])
-            tracer.aliases.bind(result, Node("product", inputs, tuple(result.shape), FLOAT, {"paths": args[0].paths}))
+            tracer.aliases.bind(result, args[0].operator(*inputs, shape=tuple(result.shape)))
             return result
         if func in (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__):
             with tracer.paused():
@@ -225,15 +226,8 @@ def _has_data_dependent_shape(func: Any, out: Out, arguments: tuple, options: di
 
 
 def _keeps_sizes(node: Node) -> bool:
-    return node.op in _SIZE_OPERATORS and node.attrs.get("kind", "max") == "max"
-
-
-def _new(nodes: list[Node], known: tuple[Node, ...]) -> set[Node]:
-    """The nodes between these and the known ones."""
-    found: set[Node] = set()
-    pending = list(nodes)
-    while pending:
-        if (node := pending.pop()) not in found and node not in known:
-            found.add(node)
-            pending += node.inputs
-    return found
+    moves = ops.Input | ops.Scalar | ops.Reshape | ops.Slice | ops.Transpose | ops.Broadcast | ops.Cast
+    match node.op:
+        case ops.Reduce("max") | ops.Elementwise("add" | "subtract"):
+            return True
+    return isinstance(node.op, moves)

@@ -10,8 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+NUMBERS = 119  # atomic numbers, from 0
+
 Array = Any  # a NumPy or JAX array; shapes are given where each is declared
 Polynomial = tuple[tuple[tuple[int, int, int], float], ...]  # (powers of x, y and z; coefficient) for each term
+Monomial = tuple[int, tuple[int, ...]]  # the row that it is added to, and the rows that are its factors
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +65,7 @@ class Spec:
     columns: int  # width of w
     input_gradient: bool = True  # false where x does not depend on the geometry, as in a first layer
     polynomials: tuple[Polynomial, ...] = ()  # y in terms of the unit edge vector, where the kernel computes y and w
+    by_pair: bool = False  # whether w has a table for each pair of elements
 
 
 class Edges(NamedTuple):
@@ -76,15 +80,56 @@ class Edges(NamedTuple):
     by_sender: Array = None  # [edges] int32; the edges ordered by sender, on GPUs only
     sender_rows: Array = None  # [atoms + 1] int32; as `rows`, into `by_sender`
     receivers: Array = None  # [edges] int32, on GPUs only
+    numbers: Array = None  # [atoms] int32, for tables by pair
+
+
+@dataclass(frozen=True)
+class Given:
+    varies: bool = True  # false if it needs no gradient
+
+
+@dataclass(frozen=True)
+class Apply:
+    function: str  # one of expressions.FUNCTIONS; its operands broadcast
+
+
+@dataclass(frozen=True)
+class Part:
+    row: int  # the first
+    channel: int
+
+
+@dataclass(frozen=True)
+class Weighted:
+    elements: int = 1  # above 1, each atom's species picks its weights
+
+
+@dataclass(frozen=True)
+class Fixed(Weighted):
+    """The weights themselves."""
+
+
+@dataclass(frozen=True)
+class Linear(Weighted):
+    """Each row times a matrix."""
+
+
+@dataclass(frozen=True)
+class Monomials(Weighted):
+    """A polynomial in the operands' rows, with a weight for each monomial and channel."""
+
+    monomials: tuple[Monomial, ...] = ()
+
+
+Action = Given | Apply | Part | Fixed | Linear | Monomials
 
 
 class Step(NamedTuple):
-    """One operation on an atom's [rows, channels] features. Operands broadcast."""
+    """One operation on an atom's [rows, channels] features."""
 
-    op: str  # input, fixed_input (no gradient), constant, slice, sum, matmul, or an elementwise operator
+    action: Action
     inputs: tuple[int, ...]  # earlier steps
     block: Block  # of the result
-    start: tuple[int, int] = (0, 0)  # a slice's first row and channel
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Radial functions as piecewise polynomials, refined until their measured error is small enough."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
@@ -11,11 +12,19 @@ DEGREE = 3  # on a GPU, where a piece is then one load
 CPU_DEGREE = 4  # half the intervals, so that the table stays in the cache
 SHORTEST = 0.09  # Å, just below the distance at which atoms count as overlapping
 LOOKUP_CELLS = 4096  # the narrowest interval is one cell
-TOLERANCE = 1e-5  # root-mean-square error of the slope, relative to the function's size per Å
+_ROUND = 0.01  # Å; models switch formula at multiples of this, so cells end there
 
 _COARSEST = 8
 _MOST_INTERVALS = 1024
 _SIZE_STEP = 64
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    degree: int = DEGREE
+    tolerance: float = 1e-5  # root-mean-square error of the slope, relative to the function's size per Å
+    floor: float = 0.0  # an error of the slope that is small enough at any size
+    each_column: bool = False  # whether each has a size of its own, as unrelated functions do
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,18 +43,20 @@ class Table:
         return np.einsum("en,enc->ec", powers, self.coefficients[k])
 
 
-def tabulate(radial: Callable[[np.ndarray], np.ndarray], cutoff: float, degree: int = DEGREE) -> Table | None:
+def tabulate(radial: Callable[[np.ndarray], np.ndarray], cutoff: float, accuracy: Accuracy) -> Table | None:
     """Tabulate `radial` ([n] distances to [n, columns], float64), or return None if it is too rough for a table."""
-    cell = cutoff / LOOKUP_CELLS
-    typical = _size(radial(np.linspace(0.3, 0.7, 32) * cutoff))
-    bounds = np.linspace(int(SHORTEST / cell), LOOKUP_CELLS, _COARSEST + 1).astype(int)
+    degree, parts_of_round = accuracy.degree, int(LOOKUP_CELLS * _ROUND / cutoff)
+    cell = _ROUND / parts_of_round if parts_of_round else cutoff / LOOKUP_CELLS
+    typical = _size(radial(np.linspace(0.3, 0.7, 32) * cutoff), accuracy)
+    bounds = np.linspace(int(SHORTEST / cell), math.ceil(cutoff / cell - 1e-6), _COARSEST + 1).astype(int)
     pending = np.stack([bounds[:-1], bounds[1:]], axis=1)
     pieces: list[tuple[int, int, np.ndarray]] = []
     while len(pending):
         if len(pieces) + len(pending) > _MOST_INTERVALS:
             return None
-        coefficients, slope_error, size = _fit(radial, pending * cell, cutoff, degree)
-        excess = slope_error / (TOLERANCE * np.maximum(size, typical) + np.finfo(float).tiny)
+        coefficients, slope_error, size = _fit(radial, np.minimum(pending * cell, cutoff), cutoff, accuracy)
+        allowed = accuracy.tolerance * np.maximum(size, typical) + accuracy.floor + np.finfo(float).tiny
+        excess = (slope_error / allowed).max(axis=1)
         widths = pending[:, 1] - pending[:, 0]
         # Where the curvature jumps, the error falls only as fast as the width, so the narrowest get some slack.
         good = excess <= np.where(widths == 1, 20, 1)
@@ -57,15 +68,18 @@ def tabulate(radial: Callable[[np.ndarray], np.ndarray], cutoff: float, degree: 
             np.unique(np.linspace(a, b, n + 1).astype(int)) for (a, b), n in zip(pending[~good], parts, strict=True)
         ]
         pending = np.array([pair for cut in cuts for pair in pairwise(cut)], dtype=int)
-    return _assemble(sorted(pieces, key=lambda piece: piece[0]), cell)
+    return _assemble(sorted(pieces, key=lambda piece: piece[0]), cell, cutoff)
 
 
-def _size(values: np.ndarray) -> np.ndarray:
-    return np.sqrt(np.mean(values**2, axis=(-2, -1)))
+def _size(values: np.ndarray, accuracy: Accuracy) -> np.ndarray:
+    """From [..., points, columns] to [..., columns or 1]."""
+    squares = np.mean(values**2, axis=-2)
+    return np.sqrt(squares if accuracy.each_column else squares.mean(axis=-1, keepdims=True))
 
 
-def _fit(radial: Callable, ends: np.ndarray, cutoff: float, degree: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _fit(radial: Callable, ends: np.ndarray, cutoff: float, accuracy: Accuracy) -> tuple[np.ndarray, ...]:
     """Each interval's coefficients, slope error against an interpolant three degrees higher, and size."""
+    degree = accuracy.degree
     # Interpolating at the Lobatto points makes the pieces meet, and their slopes nearly the best possible.
     nodes = np.concatenate([[-1], legendre.Legendre.basis(degree).deriv().roots().real, [1]])
     checks = -np.cos(np.linspace(0, np.pi, degree + 4))
@@ -76,18 +90,19 @@ def _fit(radial: Callable, ends: np.ndarray, cutoff: float, degree: int) -> tupl
     error = np.linalg.inv(polynomial.polyvander(checks, len(checks) - 1)) @ values[:, len(nodes) :]
     error[:, : degree + 1] -= fit
     slope_error = polynomial.polyvander(checks, len(checks) - 2) @ polynomial.polyder(error, axis=1)
-    return fit, _size(slope_error) / half[:, 0], _size(values)
+    return fit, _size(slope_error, accuracy) / half, _size(values, accuracy)
 
 
-def _assemble(pieces: list[tuple[int, int, np.ndarray]], cell: float) -> Table:
+def _assemble(pieces: list[tuple[int, int, np.ndarray]], cell: float, cutoff: float) -> Table:
     first, last, fits = (np.array(column) for column in zip(*pieces, strict=True))
     lookup = np.searchsorted(first, np.arange(LOOKUP_CELLS + 1), side="right").clip(1) - 1
+    start, end = first * cell, np.minimum(last * cell, cutoff)
     # Spare rows keep the table's shape, and so the executable, when the weights change a little.
     spare = (0, -len(pieces) % _SIZE_STEP)
     return Table(
         scale=1 / cell,
         lookup=lookup.astype(np.int32),
-        centre=np.pad((first + last) * cell / 2, spare),
-        stretch=np.pad(2 / ((last - first) * cell), spare),
+        centre=np.pad((start + end) / 2, spare),
+        stretch=np.pad(2 / (end - start), spare),
         coefficients=np.pad(fits, (spare, (0, 0), (0, 0))),
     )

@@ -15,6 +15,7 @@ from atomjit.program.program import Program
 from atomjit.structures.graph import Graph
 from atomjit.structures.lattice import periodic_box
 from atomjit.structures.padding import Capacity, Topology, build_topology, network_inputs, round_up
+from atomjit.structures.skin import within_skin
 from atomjit.structures.validation import OVERLAP
 from atomjit.support.errors import ModelError, StructureError, TooLargeError
 
@@ -66,7 +67,7 @@ def _energy(self: EnergyFunction, params: dict[str, Array], moves: Array, change
     strain = JAX.matmul(self.strain_of, change)
     unstrained = moves - JAX.matmul(self.positions, strain)
     farthest = jnp.sqrt(((unstrained - unstrained.mean(axis=0)) ** 2).sum(axis=1).max())
-    valid = 2 * farthest + jnp.sqrt((strain**2).sum()) * (self.cutoff + SKIN) <= SKIN
+    valid = within_skin(farthest, 1 - jnp.sqrt((strain**2).sum()), self.cutoff, SKIN)
     squares = (vectors**2).sum(axis=1)
     valid &= (squares >= OVERLAP**2).all()
 

@@ -13,6 +13,7 @@ from ase import Atoms
 from atomjit.potential.forked import ForkedRunner
 from atomjit.potential.memory import require_memory
 from atomjit.potential.network import Network
+from atomjit.potential.pair_tables import are_worth_tables, pairs_in
 from atomjit.potential.runner import Runner
 from atomjit.potential.settings import is_forked
 from atomjit.potential.step import StepResult
@@ -56,7 +57,10 @@ class Outputs:
 class Engine:
     """Safe to share between threads, and to inherit through a fork."""
 
-    def __init__(self, program: Program, network: Network) -> None:
+    def __init__(self, program: Program, network: Network, make_general: Callable[[], "Engine"] | None = None) -> None:
+        """If the network has tables by pair, `make_general` gives the engine for batches that they do not suit."""
+        self._make_general = make_general
+        self._general: Engine | None = None
         self.program, self.network, self.device = program, network, network.device
         self.batch_atoms = BATCH_ATOMS
         self.batch_structures = BATCH_ATOMS if program.paddable else 1
@@ -76,7 +80,14 @@ class Engine:
 
     @property
     def compilations(self) -> int:
-        return self.runner.compilations
+        return self.runner.compilations + (self._general.compilations if self._general else 0)
+
+    @property
+    def general(self) -> "Engine":
+        if self._general is None:
+            assert self._make_general
+            self._general = self._make_general()
+        return self._general
 
     @functools.cached_property
     def _bytes_each(self) -> tuple[int, int]:
@@ -119,13 +130,19 @@ class Engine:
         usable = (c for c in self.runner.capacities if c[::2] == wanted[::2] and edges < c.edges <= most)
         return min(usable, default=wanted)
 
-    def pack(self, graphs: Sequence[Graph]) -> Batch:
+    def pack(self, graphs: Sequence[Graph], always_tabulate: bool = False) -> Batch:
+        tables: tuple[np.ndarray, ...] | None = ()
+        if self.network.by_pair:
+            worthwhile = always_tabulate or are_worth_tables(graphs)
+            tables = self.network.tables_for(pairs_in(graphs)) if worthwhile else None
+        if tables is None:
+            return self.general.pack(graphs)
         capacity = self._capacity(graphs)
         topology = build_topology(graphs, capacity, sender_order=self.device.platform != "cpu")
         starts = topology.ptr[: len(graphs) + 1].copy()
         offsets = self.network.offsets[topology.z[: starts[-1]]]
         skewed = tuple(k for k, graph in enumerate(graphs) if graph.combination is not None)
-        step = self.runner.bind(capacity, topology, int(starts[-1]))
+        step = self.runner.bind(capacity, topology, int(starts[-1]), tables)
         return Batch(tuple(graphs), capacity, starts, offsets, skewed, step)
 
     def run(self, batch: Batch, positions: np.ndarray, cells: np.ndarray) -> Outputs:
@@ -187,18 +204,23 @@ class Engine:
         if graphs:
             yield graphs[first:]
 
-    def evaluate(self, graphs: Sequence[Graph]) -> list[Result | StructureError]:
+    def evaluate(self, graphs: Sequence[Graph], always_tabulate: bool = False) -> list[Result | StructureError]:
         results: list[Result | StructureError] = []
         for group in self._groups(graphs):
             positions, cells = np.concatenate([g.positions for g in group]), np.array([g.cell for g in group])
             try:
-                results += self.results(self.pack(group), positions, cells)
+                results += self.results(self.pack(group, always_tabulate), positions, cells)
             except TooLargeError as error:
                 results += [error] if len(group) == 1 else [self.evaluate([graph])[0] for graph in group]
         return results
 
     def is_compiled(self, graphs: Sequence[Graph]) -> bool:
-        return all(self._capacity(group) in self.runner.capacities for group in self._groups(graphs))
+        return all(map(self._is_compiled, self._groups(graphs)))
+
+    def _is_compiled(self, group: Sequence[Graph]) -> bool:
+        if self.network.by_pair and not are_worth_tables(group):
+            return self._general is not None and self._general._is_compiled(group)
+        return self._capacity(group) in self.runner.capacities
 
     def warm_up(self, most_atoms: int = 64) -> None:
         """Compile the sizes that small structures and batches of them need, at a solid's usual density."""
@@ -208,3 +230,5 @@ class Engine:
         doublings = (most_atoms // 8).bit_length() if self.program.paddable else 1
         for count in (2 << k for k in range(doublings)):
             self.evaluate([cube] * count)
+        if self.network.by_pair:
+            self.general.warm_up(most_atoms)

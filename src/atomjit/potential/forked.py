@@ -15,7 +15,7 @@ from atomjit.potential.network import Network
 from atomjit.potential.runner import Runner
 from atomjit.potential.settings import device_name, find_device
 from atomjit.potential.step import StepResult
-from atomjit.structures.padding import Capacity, Topology
+from atomjit.structures.padding import Capacity
 from atomjit.support.errors import ModelError
 
 
@@ -33,7 +33,7 @@ class ForkedRunner:
     def bind(self, *binding: Any) -> Callable[[np.ndarray, np.ndarray], StepResult]:
         return lambda positions, cells: self._step(binding, positions, cells)
 
-    def _step(self, binding: tuple[Capacity, Topology, int], positions: np.ndarray, cells: np.ndarray) -> StepResult:
+    def _step(self, binding: tuple, positions: np.ndarray, cells: np.ndarray) -> StepResult:
         with self._turn:
             try:
                 if self._helper is None:

@@ -24,6 +24,7 @@ from atomjit.potential.network import Network
 from atomjit.potential.precision import with_jax_defaults
 from atomjit.potential.report import Report
 from atomjit.potential.settings import Settings, device_name, refuse_if_forked
+from atomjit.program.plan import Fusion
 from atomjit.program.program import Program
 from atomjit.program.storage import load_program, program_bytes, save_program
 from atomjit.structures.contacts import close_contact
@@ -141,7 +142,7 @@ class Potential:
     def _exact_network(self) -> Network:
         """Without radial tables, whose second derivatives are too rough."""
         fused = self._engine.network.fused
-        return Network(planned(self._program, self._key, tables=False), self.dtype, self._settings.device, fused)
+        return Network(planned(self._program, self._key, Fusion()), self.dtype, self._settings.device, fused)
 
     def hessian(self, atoms: Atoms) -> np.ndarray:
         """The exact second derivatives of the energy, (3N, 3N) in eV/Å², ordered x, y, z within each atom."""

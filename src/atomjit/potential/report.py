@@ -1,13 +1,18 @@
 """How closely a potential reproduces its original, and what was fused."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from ase import Atoms
 
 from atomjit.potential.engine import Engine
+from atomjit.program.domains import Reads
+from atomjit.program.program import Probe
+from atomjit.structures.graph import Graph
 from atomjit.structures.result import Result
+
+_BATCH_ATOMS = 16  # so that batches need no compilation of their own
 
 
 @dataclass(frozen=True)
@@ -37,13 +42,17 @@ class Report:
         return "\n".join([*lines, *self.notes])
 
 
-def probe_results(engine: Engine, batched: bool) -> list[Result | Exception]:
-    structures = [Atoms(p.numbers, p.positions, cell=p.cell, pbc=True) for p in engine.program.probes]
-    graphs = [engine.graph(atoms, skin=engine.skin) for atoms in structures]
-    return [*engine.evaluate(graphs)] if batched else [engine.evaluate([graph])[0] for graph in graphs]
+def probe_results(engine: Engine, probes: Sequence[Probe], batched: bool) -> list[Result | Exception]:
+    batches: list[list[Graph]] = []
+    for graph in (engine.graph(probe.atoms, skin=engine.skin) for probe in probes):
+        if batched and batches and sum(len(g.numbers) for g in (*batches[-1], graph)) <= _BATCH_ATOMS:
+            batches[-1].append(graph)
+        else:
+            batches.append([graph])
+    return [result for batch in batches for result in engine.evaluate(batch, always_tabulate=True)]
 
 
-def _compare(label: str, found: Result | Exception, expected: Result, dtype: str) -> Comparison:
+def _compare(label: str, found: Result | Exception, expected: Result, dtype: str, typical_force: float) -> Comparison:
     if not isinstance(found, Result) or found.stress is None or expected.stress is None:
         return Comparison(label, np.nan, np.nan, np.nan, False)
     atoms = len(expected.forces)
@@ -54,7 +63,7 @@ def _compare(label: str, found: Result | Exception, expected: Result, dtype: str
     ]
     force, stress = np.abs(expected.forces).max(), np.abs(expected.stress).max()
     # Tolerances grow with large results, as rounding does, and shrink for tiny ones, which would pass anything.
-    small = np.clip(force, 0.01, 1)
+    small = np.clip(typical_force, 0.01, 1)
     scales = max(1, abs(expected.energy) / atoms / 20, force / 10), max(small, force / 10), max(small, stress)
     limits = np.array([2e-5, 2e-4, 2e-5]) * scales * (1 if dtype == "float32" else 1e-5)
     passed = (errors <= limits).all()
@@ -66,10 +75,15 @@ def _compare(label: str, found: Result | Exception, expected: Result, dtype: str
 def compare_with_probes(engine: Engine) -> tuple[Comparison, ...]:
     program = engine.program
     ways = {"padded": False, "padded and batched": True} if program.paddable else {"unpadded": False}
+    force, probes = max(np.abs(probe.expected.forces).max() for probe in program.probes), program.probes
+    if engine.network.by_pair:
+        # Each pair of elements costs a table. The other probes check the engine that does without.
+        fewest = max(2, min(len(set(probe.numbers)) for probe in probes))
+        probes = tuple(probe for probe in probes if len(set(probe.numbers)) <= fewest)
     return tuple(
-        _compare(f"{len(probe.numbers)} atoms, {way}", found, probe.expected, engine.network.dtype)
+        _compare(f"{len(probe.numbers)} atoms, {way}", found, probe.expected, engine.network.dtype, force)
         for way, batched in ways.items()
-        for probe, found in zip(program.probes, probe_results(engine, batched), strict=True)
+        for probe, found in zip(probes, probe_results(engine, probes, batched), strict=True)
     )
 
 
@@ -87,5 +101,7 @@ def describe(engine: Engine, comparisons: tuple[Comparison, ...]) -> Report:
             "Padding or batching would change this model's results, so it runs unpadded, one structure at a time, "
             "and compiles for each new number of atoms or edges"
         )
+    elif Reads.UNKNOWN in program.output.domain.reads:
+        notes.append("Its indexing is too free to prove that padding changes nothing, so that rests on these probes")
     title = f"{program.name} in {network.dtype} on {engine.device}: largest differences from {program.reference}"
     return Report(title, comparisons, (*notes, *program.notes))

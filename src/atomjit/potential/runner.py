@@ -23,13 +23,14 @@ class BoundStep:
     """A step with its neighbour list on the device. It takes and gives padded NumPy arrays."""
 
     executable: Executable
-    network: Network
+    device: Any
+    weights: list
     topology: Topology
 
     def __call__(self, positions: np.ndarray, cells: np.ndarray) -> StepResult:
-        device = self.network.device
+        device = self.device
         try:
-            results = with_jax_defaults(self.executable.call, self.network.weights, self.topology, positions, cells)
+            results = with_jax_defaults(self.executable.call, self.weights, self.topology, positions, cells)
             return StepResult(*map(np.asarray, results)) if device.platform == "cpu" else jax.device_get(results)
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
@@ -44,35 +45,40 @@ class Runner:
 
     def __init__(self, network: Network, cutoff: float, paddable: bool) -> None:
         self._network, self._cutoff, self._paddable = network, cutoff, paddable
-        self._executables: dict[Capacity, Executable] = {}
+        self._executables: dict[tuple[Capacity, tuple[int, ...]], Executable] = {}
+        self._tables: tuple[tuple[np.ndarray, ...], list] = (), []  # the latest, here and on the device
         self._compiling = threading.Lock()
         self.compilations = 0
 
     @property
     def capacities(self) -> list[Capacity]:
         """The sizes that are ready to run."""
-        return list(self._executables)
+        return [capacity for capacity, _ in list(self._executables)]
 
-    def bind(self, capacity: Capacity, topology: Topology, atoms: int) -> BoundStep:
-        topology = jax.device_put(topology, self._network.device)
-        found = self._executables.get(capacity) or self._compile(capacity, topology)
-        require_memory(found.working_bytes, f"A step on {atoms:,} atoms", self._network.device)
-        return BoundStep(found, self._network, topology)
+    def bind(self, capacity: Capacity, topology: Topology, atoms: int, tables: tuple[np.ndarray, ...]) -> BoundStep:
+        device, latest = self._network.device, self._tables
+        if tables is not latest[0]:
+            latest = self._tables = tables, jax.device_put(list(tables), device)
+        weights, topology = self._network.weights + latest[1], jax.device_put(topology, device)
+        sizes = capacity, tuple(map(len, tables))
+        found = self._executables.get(sizes) or self._compile(sizes, weights, topology)
+        require_memory(found.working_bytes, f"A step on {atoms:,} atoms", device)
+        return BoundStep(found, device, weights, topology)
 
-    def _compile(self, capacity: Capacity, topology: Topology) -> Executable:
-        network = self._network
+    def _compile(self, sizes: tuple[Capacity, tuple[int, ...]], weights: list, topology: Topology) -> Executable:
+        network, capacity = self._network, sizes[0]
 
         def lower() -> Any:
             shapes = (capacity.atoms, 3), (capacity.structures, 3, 3)
             buffers = (jax.device_put(np.zeros(shape), network.device) for shape in shapes)
-            return make_step(network, self._cutoff).lower(network.weights, topology, *buffers)
+            return make_step(network, self._cutoff).lower(weights, topology, *buffers)
 
-        key = repr((network.form, self._cutoff, self._paddable, capacity))
+        key = repr((network.form, self._cutoff, self._paddable, sizes))
         with self._compiling:
             # A model that cannot be padded has a size for nearly every structure, which would flood the cache.
             found, new = executable(key, network.device, lower, lasting=self._paddable)
             self.compilations += new
-            self._executables[capacity] = found
+            self._executables[sizes] = found
             if len(self._executables) > _MOST_EXECUTABLES:
                 del self._executables[next(iter(self._executables))]
         return found

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 
 import numpy as np
+from ase import Atoms
 
+from atomjit.program.domains import Reads
 from atomjit.program.graph import ATOMS, Node
 from atomjit.structures.result import Result
 
@@ -21,6 +23,10 @@ class Probe:
     cell: np.ndarray  # [3, 3] Å
     expected: Result
 
+    @property
+    def atoms(self) -> Atoms:
+        return Atoms(self.numbers, self.positions, cell=self.cell, pbc=True)
+
 
 @dataclass(frozen=True, eq=False)
 class Program:
@@ -33,6 +39,10 @@ class Program:
     probes: tuple[Probe, ...]
     reference: str  # where the probes' results come from
     notes: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        # Probes can agree by chance, so the graph has the last word, also for an export that was only sampled.
+        object.__setattr__(self, "paddable", self.paddable and Reads.BATCH not in self.output.domain.reads)
 
     @property
     def per_atom(self) -> bool:

@@ -13,23 +13,26 @@ import safetensors.numpy
 from safetensors import SafetensorError
 
 from atomjit.kernels.spec import FlatPath
-from atomjit.program.evaluate import OPERATORS
 from atomjit.program.graph import Formula, Record, flatten, unflatten
+from atomjit.program.operators import restore
 from atomjit.program.program import Probe, Program
 from atomjit.structures.result import Result
 from atomjit.support.errors import ModelError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _RECORDS = {"formula": Formula, "path": FlatPath, "probe": Probe, "result": Result}
 
 
 def program_bytes(program: Program) -> bytes:
     arrays: dict[str, np.ndarray] = {}
     content = {field.name: getattr(program, field.name) for field in fields(program) if field.name != "output"}
-    text = json.dumps(_encode({**content, "nodes": flatten(program.output)}, arrays), separators=(",", ":"))
+    records = flatten(program.output)
+    nodes = [(name, *record[1:], attributes) for record in records for name, attributes in [record.op.stored()]]
+    version = max(record.op.since for record in records)  # the oldest that will do, so that older releases open it
+    text = json.dumps(_encode({**content, "nodes": nodes}, arrays), separators=(",", ":"))
     arrays["program"] = np.frombuffer(text.encode(), np.uint8)
     arrays["sha256"] = np.frombuffer(_checksum(arrays), np.uint8)
-    return safetensors.numpy.save({**arrays, "atomjit_format": np.array([FORMAT_VERSION], np.int64)})
+    return safetensors.numpy.save({**arrays, "atomjit_format": np.array([version], np.int64)})
 
 
 def save_program(program: Program, path: str | os.PathLike) -> None:
@@ -67,9 +70,7 @@ def load_program(source: str | os.PathLike | bytes) -> Program:
         ) from error
     try:
         values = _decode(json.loads(arrays["program"].tobytes()), arrays)
-        records = [Record(*record) for record in values.pop("nodes")]
-        if unknown := {record.op for record in records} - OPERATORS:
-            raise ValueError(f"the operators {sorted(unknown)}")
+        records = [Record(restore(name, attributes), *rest) for name, *rest, attributes in values.pop("nodes")]
         return Program(**values, output=unflatten(records))
     except (LookupError, TypeError, ValueError) as error:
         raise ModelError(

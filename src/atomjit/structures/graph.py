@@ -8,6 +8,7 @@ from ase import Atoms
 
 from atomjit.structures.lattice import Lattice, periodic_box
 from atomjit.structures.search import NeighborList
+from atomjit.structures.skin import within_skin
 from atomjit.structures.validation import OVERLAP, overlap_error
 
 _ONES = np.ones(3)
@@ -42,7 +43,7 @@ class Graph:
             deformation = np.linalg.solve(box, np.where(self.pbc[:, None], cell, box))
             carried, least_stretch = self.positions @ deformation, np.linalg.svd(deformation, compute_uv=False)[-1]
         farthest = math.sqrt((np.square(positions - carried) @ _ONES).max())
-        return bool(2 * farthest <= least_stretch * (self.cutoff + self.skin) - self.cutoff)
+        return bool(within_skin(farthest, least_stretch, self.cutoff, self.skin))
 
     def vectors(self, positions: np.ndarray, cell: np.ndarray) -> np.ndarray:
         return positions[self.senders] - positions[self.receivers] + self.shifts @ self.reduced(cell)

@@ -8,9 +8,10 @@ import numpy as np
 
 from atomjit.interop.lowering.registry import Out, UnsupportedError, at_least_1d, axis_of, lowers, operand
 from atomjit.program import build
+from atomjit.program import operators as ops
 from atomjit.program.build import apply
 from atomjit.program.evaluate import NUMPY, evaluate
-from atomjit.program.graph import FLOAT, Counts, Node, ordered
+from atomjit.program.graph import FLOAT, Counts, Node, ordered, with_dim
 
 _COUNTABLE = {"batch", "edge_index", "counts"}
 
@@ -36,23 +37,26 @@ def _embedding(out: Out, table: Node, index: Node, padding_idx: int = -1, *optio
 def _row_index(index: Node, axis: int) -> Node | None:
     """The vector that `index` repeats along every other axis, if it is such an expansion."""
     base = index
-    while base.op == "broadcast":
+    while isinstance(base.op, ops.Broadcast):
         base = base.inputs[0]
     shape = (1,) * (len(index.shape) - len(base.shape)) + base.shape
-    return _flat(base) if shape == build.with_dim((1,) * len(shape), axis, index.shape[axis]) else None
+    return _flat(base) if shape == with_dim((1,) * len(shape), axis, index.shape[axis]) else None
 
 
 def _covers(x: Node, index: Node, axis: int) -> bool:
-    return build.with_dim(x.shape, axis) == build.with_dim(index.shape, axis)
+    return with_dim(x.shape, axis) == with_dim(index.shape, axis)
 
 
 def _flat_positions(x: Node, index: Node, axis: int) -> Node:
     """Where in flattened `x` each element of a gather's or scatter's index points."""
-    position = build.scalar(0, "int64")
+    position = None
     for other, length in enumerate(index.shape):
-        counter = build.reshape(build.iota(length), build.with_dim((1,) * len(x.shape), other, length))
-        coordinate = build.cast(index, "int64") if other == axis else counter
-        position = apply("add", apply("multiply", position, x.shape[other]), coordinate)
+        coordinate = build.reshape(build.iota(length), with_dim((1,) * len(x.shape), other, length))
+        if other == axis:
+            # The remainder changes no valid index, and shows the analysis that it stays in its row.
+            coordinate = apply("remainder", build.cast(index, "int64"), max(x.shape[axis], 1))
+        position = apply("add", apply("multiply", position, x.shape[other]), coordinate) if position else coordinate
+    assert position
     return position
 
 
@@ -125,7 +129,7 @@ def _index_reduce(
     out: Out, x: Node, dim: int, index: Node, rows: Any, kind: str = "set", include_self: bool = True
 ) -> Node:
     x, index, axis = at_least_1d(x), _flat(index), axis_of(x, dim)
-    rows = build.broadcast(operand(rows, x.dtype), build.with_dim(x.shape, axis, *index.shape))
+    rows = build.broadcast(operand(rows, x.dtype), with_dim(x.shape, axis, *index.shape))
     return build.reshape(_combine_along(kind, x, axis, index, rows, include_self), out.shape)
 
 
@@ -136,7 +140,8 @@ def _index_add(out: Out, x: Node, dim: int, index: Node, rows: Node, alpha: floa
 
 def has_known_length(out: Out, x: Node, weights: Any = None, minlength: int = 0) -> bool:
     """Whether a `bincount` counts atoms by structure, or edges by atom, so that its length is one of the counts."""
-    return x.sources <= _COUNTABLE and all(node.op in ("input", "slice", "reshape", "cast") for node in ordered(x))
+    plain = ops.Input | ops.Slice | ops.Reshape | ops.Cast
+    return x.sources <= _COUNTABLE and all(isinstance(node.op, plain) for node in ordered(x))
 
 
 @lowers("bincount")

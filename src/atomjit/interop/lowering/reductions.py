@@ -8,6 +8,7 @@ from atomjit.interop.lowering.elementwise import absolute
 from atomjit.interop.lowering.indexing import gather
 from atomjit.interop.lowering.registry import LOWERINGS, Out, at_least_1d, axes_of, axis_of, lowers
 from atomjit.program import build
+from atomjit.program import operators as ops
 from atomjit.program.build import apply
 from atomjit.program.graph import FLOAT, Node
 
@@ -46,14 +47,14 @@ for _kind in ("max", "min"):
     LOWERINGS[f"{_kind}.dim"] = _value_and_position(_kind)
 
 
-def _running(op: str) -> Callable:
+def _running(op: type[ops.Cumsum | ops.Cumprod]) -> Callable:
     def lower(out: Out, x: Node, dim: int, dtype: Any = None) -> Node:
-        return build.reshape(build.along(op, at_least_1d(build.cast(x, out.dtype)), axis_of(x, dim)), out.shape)
+        return build.reshape(op(axis_of(x, dim))(at_least_1d(build.cast(x, out.dtype))), out.shape)
 
     return lower
 
 
-LOWERINGS.update({op: _running(op) for op in ("cumsum", "cumprod")})
+LOWERINGS.update(cumsum=_running(ops.Cumsum), cumprod=_running(ops.Cumprod))
 
 
 @lowers("var")
@@ -138,7 +139,7 @@ def _group_norm(outs: Sequence[Out], x: Node, weight: Any, bias: Any, *sizes: An
 def _sort(outs: Sequence[Out], x: Node, dim: int = -1, descending: bool = False, stable: bool = False) -> list[Node]:
     x = at_least_1d(x)
     keys = apply("negative" if x.dtype == FLOAT else "invert", x) if descending else x
-    index = build.along("argsort", keys, axis_of(x, dim))
+    index = ops.Argsort(axis_of(x, dim))(keys)
     return [build.reshape(node, outs[0].shape) for node in (gather(outs[0], x, dim, index), index)]
 
 

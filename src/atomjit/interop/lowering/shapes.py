@@ -5,7 +5,7 @@ from typing import Any
 
 from atomjit.interop.lowering.registry import LOWERINGS, Out, axis_of, lowers, operand
 from atomjit.program import build
-from atomjit.program.graph import FLOAT, Node
+from atomjit.program.graph import FLOAT, Node, with_dim
 
 
 def _filled(out: Out, value: Any) -> Node:
@@ -124,7 +124,7 @@ def _slice_scatter(
 
 @lowers("select_scatter")
 def _select_scatter(out: Out, x: Node, part: Node, dim: int, index: int) -> Node:
-    return _slice_scatter(out, x, build.reshape(part, build.with_dim(x.shape, axis_of(x, dim), 1)), dim, index)
+    return _slice_scatter(out, x, build.reshape(part, with_dim(x.shape, axis_of(x, dim), 1)), dim, index)
 
 
 @lowers("cat")
@@ -135,7 +135,7 @@ def _cat(out: Out, parts: Sequence[Node], dim: int = 0) -> Node:
 
 @lowers("stack")
 def _stack(out: Out, parts: Sequence[Node], dim: int = 0) -> Node:
-    shape = build.with_dim(out.shape, dim % len(out.shape), 1)
+    shape = with_dim(out.shape, dim % len(out.shape), 1)
     return _cat(out, [build.reshape(part, shape) for part in parts], dim)
 
 
@@ -159,7 +159,7 @@ def _pad(out: Out, x: Node, pad: Sequence[int], value: float = 0) -> Node:
     for k, (before, after) in enumerate(zip(pad[::2], pad[1::2], strict=True)):
         axis = len(x.shape) - 1 - k
         kept = build.section(x, axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
-        left, right = (build.full(build.with_dim(x.shape, axis, max(n, 0)), value, x.dtype) for n in (before, after))
+        left, right = (build.full(with_dim(x.shape, axis, max(n, 0)), value, x.dtype) for n in (before, after))
         x = build.concat([left, kept, right], axis)
     return x
 

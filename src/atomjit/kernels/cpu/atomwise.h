@@ -3,6 +3,7 @@
 typedef struct {
   const real *constants, *in[INPUTS], *g[OUTPUTS];
   real *out[OUTPUTS], *din[INPUTS];
+  const int* species;
 } Call;
 
 INLINE real total(V v) {
@@ -21,4 +22,20 @@ INLINE V sigmoid(V x) {
   V series = ((((r * (1 / 5040.0f) + 1 / 720.0f) * r + 1 / 120.0f) * r + 1 / 24.0f) * r + 1 / 6.0f) * r + 0.5f;
   V power_of_two = (V)(((Mask)shifted - (Mask)SPLAT(0x1.8p23f) + 127) << 23);
   return 1 / (1 + ((series * r + 1) * r + 1) * power_of_two);
+}
+
+// Near zero the difference would cancel, and a norm that follows would magnify the error, so a series takes over.
+INLINE V hyperbolic_tangent(V x) {
+  V s = x * x;
+  V series = ((((s * (-1382 / 155925.0f) + 62 / 2835.0f) * s - 17 / 315.0f) * s + 2 / 15.0f) * s - 1 / 3.0f) * s * x + x;
+  return choose(s < 0.16f, series, 2 * sigmoid(2 * x) - 1);
+}
+
+// As `multiply`, with a matrix for each element, `size` apart. Neighbours of one element go together.
+SEPARATE void multiply_by_element(const int* species, long atoms, long size, int rows, int depth, int width,
+                                  const real* a, long a_row, const real* b, real* c, long c_row, int add) {
+  for (long i = 0, end; i < atoms; i = end) {
+    for (end = i + 1; end < atoms && species[end] == species[i];) end++;
+    multiply((end - i) * rows, depth, width, a + i * rows * a_row, a_row, b + species[i] * size, c + i * rows * c_row, c_row, add);
+  }
 }

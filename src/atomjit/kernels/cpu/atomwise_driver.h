@@ -31,7 +31,7 @@ static int run(XLA_FFI_CallFrame* frame, int backward) {
   Call* s = &job->call;
   job->backward = backward;
   job->atoms = *(const int*)NEXT(in);
-  s->constants = NEXT(in);
+  s->constants = NEXT(in), s->species = NEXT(in);
   for (int k = 0; k < INPUTS; k++) s->in[k] = NEXT(in);
   for (int k = 0; k < OUTPUTS && backward; k++) s->g[k] = NEXT(in);
   for (int k = 0; k < frame->rets.size; k++) (backward ? s->din : s->out)[k] = take_result(out[k], job->atoms);

@@ -3,26 +3,16 @@
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import accumulate, groupby
+from itertools import groupby
 from typing import NamedTuple
 
+from atomjit.kernels.cpu import polynomial_source
 from atomjit.kernels.cpu.toolchain import Vectors, header, preamble
-from atomjit.kernels.spec import Atomwise, Block
+from atomjit.kernels.expressions import FUNCTIONS, Expression
+from atomjit.kernels.spec import Apply, Atomwise, Block, Fixed, Given, Linear, Monomials, Part, Weighted
 
 TILE = 36  # atoms
-
-# Each operator's value, then its gradient for each operand, in terms of the operands a and b, the result, and g.
-FORMULAS = {
-    "add": ("{a} + {b}", "{g}", "{g}"),
-    "subtract": ("{a} - {b}", "{g}", "-{g}"),
-    "multiply": ("{a} * {b}", "{g} * {b}", "{g} * {a}"),
-    "divide": ("{a} / {b}", "{g} / {b}", "-{g} * {result} / {b}"),
-    "square": ("{a} * {a}", "2 * {g} * {a}"),
-    "sqrt": ("root({a})", "{g} / (2 * {result})"),
-    "sigmoid": ("sigmoid({a})", "{g} * {result} * (1 - {result})"),
-    "tanh": ("2 * sigmoid(2 * {a}) - 1", "{g} * (1 - {result} * {result})"),
-    "sum": ("{a}", "{g}"),
-}
+_NAMED = Expression("{a}"), Expression("{b}")  # operands, which a formula is later filled in with
 
 
 @dataclass(eq=False)
@@ -48,12 +38,53 @@ class _View(NamedTuple):
             self.block.channels > 1
         )
 
+    def rows(self) -> list[str]:
+        """Each row's vector at channel c."""
+        return [f"AT({self.pointer()} + {row * self.buffer.block.channels} + c)" for row in range(self.block.rows)]
 
-class _Instruction(NamedTuple):
+
+class _Elementwise(NamedTuple):
     target: _View
     operands: dict[str, _View]
-    formula: str | int  # elementwise, summed where the target is smaller; or where a matrix starts among the constants
+    formula: str  # summed where the target is smaller
     add: bool
+
+    @property
+    def views(self) -> tuple[_View, ...]:
+        return self.target, *self.operands.values()
+
+
+class _Weights(NamedTuple):
+    start: int  # among the constants
+    size: int  # for one element
+    by_element: bool
+
+    def __str__(self) -> str:
+        """For atom i."""
+        return f"s->constants + {self.start}" + f" + s->species[first + i] * {self.size}L" * self.by_element
+
+
+class _Product(NamedTuple):
+    views: tuple[_View, _View]  # the target and the source
+    matrix: _Weights
+    add: bool
+
+
+class _Polynomial(NamedTuple):
+    """Adds its values to `result`; or, with `gradients`, adds to those from the gradient in `result`."""
+
+    action: Monomials
+    coefficients: _Weights
+    xs: tuple[_View, ...]
+    result: _View
+    gradients: tuple[_View, ...] = ()
+
+    @property
+    def views(self) -> tuple[_View, ...]:
+        return *self.xs, self.result, *self.gradients
+
+
+_Instruction = _Elementwise | _Product | _Polynomial
 
 
 def _whole(block: Block, address: str | None = None, per_atom: bool = True) -> _View:
@@ -73,59 +104,77 @@ class _Pass:
         self.homes: dict[int, _View] = {}
         self.written: set[_Buffer] = set()
         self.value, self.gradient = functools.cache(self._value), functools.cache(self._gradient)
-        self.inputs = [k for k, step in enumerate(self.steps) if step.op in ("input", "fixed_input")]
-        self.constants_at = [0, *accumulate(map(self._constant_size, range(len(self.steps))))]
+        self.inputs = [k for k, step in enumerate(self.steps) if isinstance(step.action, Given)]
+        self.weights: dict[int, _Weights] = {}
         self.varies: list[bool] = []
-        depth: list[int] = []  # odd for matrix products, so that sorting by it makes long elementwise runs
-        for step in self.steps:
-            self.varies.append(step.op == "input" or any(self.varies[k] for k in step.inputs))
-            deepest = max((depth[k] for k in step.inputs), default=0)
-            depth.append(deepest + (deepest % 2 != (step.op == "matmul")))
+        depth: list[int] = []  # odd for what has a loop of its own, so that sorting by it makes long elementwise runs
+        used = 0
+        for k, (action, inputs, _) in enumerate(self.steps):
+            self.varies.append(action == Given(varies=True) or any(self.varies[n] for n in inputs))
+            deepest = max((depth[n] for n in inputs), default=0)
+            depth.append(deepest + (deepest % 2 != isinstance(action, Linear | Monomials)))
+            if isinstance(action, Weighted):
+                self.weights[k] = _Weights(used, self._weights_size(k), action.elements > 1)
+                used += self.weights[k].size * action.elements
         self.order = sorted(range(len(depth)), key=depth.__getitem__)
 
-    def _constant_size(self, k: int) -> int:
-        op, inputs, (rows, channels), _ = self.steps[k]
-        if op == "matmul":
+    def _weights_size(self, k: int) -> int:
+        action, inputs, (rows, channels) = self.steps[k]
+        if isinstance(action, Linear):
             return 2 * self.steps[inputs[0]].block.channels * channels
-        return padded_size(rows * channels) if op == "constant" else 0
+        return len(action.monomials) * channels if isinstance(action, Monomials) else padded_size(rows * channels)
 
-    def _part(self, view: _View, k: int) -> _View:
-        row, channel = self.steps[k].start
-        return _View(view.buffer, self.steps[k].block, view.offset + row * view.buffer.block.channels + channel)
+    def _part(self, view: _View, part: Part, block: Block) -> _View:
+        return _View(view.buffer, block, view.offset + part.row * view.buffer.block.channels + part.channel)
 
-    def emit(self, target: _View, formula: str | int, **operands: _View) -> None:
-        """The first write to a buffer assigns, if it can; all others add."""
-        summed = isinstance(formula, str) and any(view.block.rows > target.block.rows for view in operands.values())
-        if target.buffer not in self.written and (
-            target.block != target.buffer.block or (summed and target.block.channels > 1)
-        ):
+    def _claim(self, target: _View, can_assign: bool = True) -> bool:
+        """Whether a write must add. The first one to a buffer assigns if it can, and else finds it cleared."""
+        if target.buffer not in self.written and not (can_assign and target.block == target.buffer.block):
             self.emit(_View(target.buffer, target.buffer.block), "(V){{0}}")
-        self.instructions.append(_Instruction(target, operands, formula, target.buffer in self.written))
+        add = target.buffer in self.written
         self.written.add(target.buffer)
+        return add
+
+    def emit(self, target: _View, formula: str, **operands: _View) -> None:
+        summed = target.block.channels > 1 and any(view.block.rows > target.block.rows for view in operands.values())
+        add = self._claim(target, can_assign=not summed)
+        self.instructions.append(_Elementwise(target, operands, formula, add))
+
+    def _multiply(self, target: _View, source: _View, matrix: _Weights) -> None:
+        add = self._claim(target)
+        self.instructions.append(_Product((target, source), matrix, add))
 
     def _value(self, k: int) -> _View:
-        op, inputs, block, _ = self.steps[k]
-        if k in self.inputs:
-            return _global(f"s->in[{self.inputs.index(k)}]", block)
-        if op == "constant":
-            return _whole(block, f"s->constants + {self.constants_at[k]}", per_atom=False)
-        operands = dict(zip("ab", map(self.value, inputs), strict=False))
-        if op == "slice":
-            return self._part(operands["a"], k)
-        result = self.homes.get(k) or _whole(block)
-        self.emit(result, self.constants_at[k] if op == "matmul" else FORMULAS[op][0], **operands)
+        action, inputs, block = self.steps[k]
+        operands, result = tuple(map(self.value, inputs)), self.homes.get(k) or _whole(block)
+        match action:
+            case Given():
+                return _global(f"s->in[{self.inputs.index(k)}]", block)
+            case Fixed():
+                return _whole(block, str(self.weights[k]), per_atom=False)
+            case Part():
+                return self._part(operands[0], action, block)
+            case Apply(function):
+                self.emit(
+                    result, str(Expression(function, _NAMED[: len(inputs)])), **dict(zip("ab", operands, strict=False))
+                )
+            case Linear():
+                self._multiply(result, operands[0], self.weights[k])
+            case Monomials():
+                self._claim(result, can_assign=False)
+                self.instructions.append(_Polynomial(action, self.weights[k], operands, result))
         return result
 
     def _gradient(self, k: int) -> _View:
-        op, inputs, block, _ = self.steps[k]
-        if op == "input":
+        action, inputs, block = self.steps[k]
+        if action == Given(varies=True):
             return _global(f"s->din[{[n for n in self.inputs if self.varies[n]].index(k)}]", block)
         if self.is_only_an_output(k):
             return self.given(k)
-        return self._part(self.gradient(inputs[0]), k) if op == "slice" else _whole(block)
+        return self._part(self.gradient(inputs[0]), action, block) if isinstance(action, Part) else _whole(block)
 
     def is_only_an_output(self, k: int) -> bool:
-        return self.steps[k].op != "slice" and not any(k in step.inputs for step in self.steps)
+        return not isinstance(self.steps[k].action, Part) and not any(k in step.inputs for step in self.steps)
 
     def given(self, k: int) -> _View:
         return _global(f"s->g[{self.outputs.index(k)}]", self.steps[k].block)
@@ -144,16 +193,28 @@ class _Pass:
             if not self.is_only_an_output(k):
                 self.emit(self.gradient(k), "{g}", g=self.given(k))
         for k in reversed(self.order):
-            op, inputs, block, _ = self.steps[k]
-            if op == "matmul":
-                transposed = self.constants_at[k] + self.steps[inputs[0]].block.channels * block.channels
-                self.emit(self.gradient(inputs[0]), transposed, a=self.gradient(k))
-            for operand, formula in zip(inputs, FORMULAS.get(op, ())[1:], strict=False):
-                if self.varies[operand]:
-                    named = {**dict(zip("ab", inputs, strict=False)), "result": k}
-                    values = {name: self.value(n) for name, n in named.items() if f"{{{name}}}" in formula}
-                    self.emit(self.gradient(operand), formula, g=self.gradient(k), **values)
+            self._pull_back(k)
         return self
+
+    def _pull_back(self, k: int) -> None:
+        action, inputs, _ = self.steps[k]
+        match action:
+            case Apply(function):
+                formulas = FUNCTIONS[function].pull_back(Expression("{g}"), Expression("{y}"), *_NAMED[: len(inputs)])
+                named = {**dict(zip("ab", inputs, strict=False)), "y": k}
+                for operand, formula in zip(inputs, map(str, formulas), strict=True):
+                    if self.varies[operand]:
+                        values = {name: self.value(n) for name, n in named.items() if f"{{{name}}}" in formula}
+                        self.emit(self.gradient(operand), formula, g=self.gradient(k), **values)
+            case Linear():
+                matrix = self.weights[k]
+                transposed = matrix._replace(start=matrix.start + matrix.size // 2)
+                self._multiply(self.gradient(inputs[0]), self.gradient(k), transposed)
+            case Monomials():
+                xs, gradients = tuple(map(self.value, inputs)), tuple(map(self.gradient, inputs))
+                for view in gradients:
+                    self._claim(view, can_assign=False)
+                self.instructions.append(_Polynomial(action, self.weights[k], xs, self.gradient(k), gradients))
 
 
 def padded_size(size: int) -> int:
@@ -161,7 +222,7 @@ def padded_size(size: int) -> int:
     return -(-size // 16) * 16
 
 
-def _elementwise(instruction: _Instruction, lanes: int) -> str:
+def _elementwise(instruction: _Elementwise, lanes: int) -> str:
     target, operands, formula, add = instruction
     rows, channels = map(max, zip(*(view.block for view in (target, *operands.values())), strict=True))
     wide = channels % lanes == 0
@@ -169,7 +230,7 @@ def _elementwise(instruction: _Instruction, lanes: int) -> str:
     def load(view: _View) -> str:
         return f"AT({view.entry()})" if wide and view.block.channels > 1 else f"SPLAT(*({view.entry()}))"
 
-    value = str(formula).format(**{name: load(view) for name, view in operands.items()})
+    value = formula.format(**{name: load(view) for name, view in operands.items()})
     each_row, each_channel = (
         f"for (long r = 0; r < {rows}; r++)",
         f"for (long c = 0; c < {channels}; c += {lanes if wide else 1})",
@@ -183,23 +244,37 @@ def _elementwise(instruction: _Instruction, lanes: int) -> str:
     return f"{{ {outer} {{ V sum = {{0}}; {inner} sum += {value}; *({target.entry()}) {assign} {total}; }} }}"
 
 
-def _product(instruction: _Instruction) -> str:
-    target, operands, matrix, add = instruction
-    source = operands["a"]
-    sizes = f"atoms * {source.block.rows}, {source.block.channels}, {target.block.channels}"
+def _product(instruction: _Product) -> str:
+    (target, source), matrix, add = instruction
+    sizes = f"{source.block.rows}, {source.block.channels}, {target.block.channels}"
     a, c = (f"{view.pointer('0')}, {view.buffer.block.channels}" for view in (source, target))
-    return f"multiply({sizes}, {a}, s->constants + {matrix}, {c}, {int(add)});"
+    call = (
+        f"multiply_by_element(s->species + first, atoms, {matrix.size}, " if matrix.by_element else "multiply(atoms * "
+    )
+    return f"{call}{sizes}, {a}, s->constants + {matrix.start}, {c}, {int(add)});"
+
+
+def _polynomial(instruction: _Polynomial) -> Iterator[str]:
+    """Channels go outermost, so that the atoms of one element find its coefficients in the cache."""
+    (monomials, result), xs = (instruction.action.monomials, instruction.result), instruction.xs
+    yield f"for (long c = 0; c < {result.block.channels}; c += LANES) for (long i = 0; i < atoms; i++) {{"
+    # The empty statement keeps the compiler from copying every coefficient out of the loop.
+    yield f'const real* w = {instruction.coefficients} + c * {len(monomials)}; __asm__ volatile("" : "+r"(w));'
+    places, gradients = ([row for view in views for row in view.rows()] for views in (xs, instruction.gradients))
+    if gradients:
+        yield from polynomial_source.gradients(monomials, places, result.rows(), gradients)
+    else:
+        yield from polynomial_source.values(monomials, places, result.rows())
+    yield "}"
 
 
 def _function(name: str, instructions: list[_Instruction], lanes: int) -> tuple[str, int]:
     """The source, and the scratch memory that it needs."""
-    runs = [
-        (elementwise, list(run)) for elementwise, run in groupby(instructions, lambda i: isinstance(i.formula, str))
-    ]
+    runs = [(shared, list(run)) for shared, run in groupby(instructions, lambda one: isinstance(one, _Elementwise))]
     buffers: dict[_Buffer, None] = {}
-    for number, (elementwise, run) in enumerate(runs):
-        for view in (view for instruction in run for view in (instruction.target, *instruction.operands.values())):
-            view.buffer.loops |= {number} if elementwise else {number, -1}
+    for number, (shares_a_loop, run) in enumerate(runs):
+        for view in (view for instruction in run for view in instruction.views):
+            view.buffer.loops |= {number} if shares_a_loop else {number, -1}
             buffers[view.buffer] = None
     used = 0
     for buffer in (buffer for buffer in buffers if buffer.address is None):
@@ -209,11 +284,14 @@ def _function(name: str, instructions: list[_Instruction], lanes: int) -> tuple[
     def lines() -> Iterator[str]:
         yield f"static void {name}(const Call* shared, long first, long atoms, real* scratch) {{"
         yield "const Call own = *shared, *s = &own;"  # a copy that no store can alias
-        for elementwise, run in runs:
-            if elementwise:
-                yield from ("for (long i = 0; i < atoms; i++) {", *(_elementwise(one, lanes) for one in run), "}")
-            else:
-                yield from map(_product, run)
+        for shares_a_loop, run in runs:
+            yield "for (long i = 0; i < atoms; i++) {" if shares_a_loop else "{"
+            for one in run:
+                if isinstance(one, _Polynomial):
+                    yield from _polynomial(one)
+                else:
+                    yield _elementwise(one, lanes) if isinstance(one, _Elementwise) else _product(one)
+            yield "}"
         yield "}"
 
     return "\n".join(lines()), used

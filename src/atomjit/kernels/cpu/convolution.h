@@ -11,8 +11,8 @@ enum {
 // The buffers of one call. A tabulated kernel has the vectors and the table, any other has y and w.
 typedef struct {
   long atoms, padded_atoms, edges;
-  const int *senders, *rows;
-  const real *mixing, *vectors, *table, *centre, *stretch, *scale, *lookup, *y, *w, *x[INPUTS], *g[OUTPUTS];
+  const int *senders, *rows, *numbers;
+  const real *mixing, *vectors, *table, *centre, *stretch, *scale, *lookup, *directory, *y, *w, *x[INPUTS], *g[OUTPUTS];
   real *out[OUTPUTS], *dx[INPUTS], *dvectors, *dy, *dw;
 } Call;
 
@@ -20,7 +20,7 @@ typedef struct {
 typedef struct {
   long first;
   int atoms, edges, stride;
-  int *start, *edge, *sender, *slot;  // slot: the row of the tile's own dx that stands for the sender
+  int *start, *edge, *sender, *slot, *table;  // slot: the row of the tile's own dx that stands for the sender
   const real** radial;                // the edge's row of the table, or of w
   real *t, *y, *sums, *messages;
 } Tile;

@@ -34,19 +34,41 @@ def _widen(spec: Spec, dtype: str) -> tuple[Spec, np.ndarray]:
     return replace(spec, inputs=inputs, outputs=outputs, paths=paths, columns=sum(widths)), np.concatenate(columns)
 
 
-def pack(spec: Spec, table: Table | None, mixing: Sequence[np.ndarray], dtype: str) -> np.ndarray:
-    """The weights in the order in which the kernel reads them. One array, since each costs time at every step."""
-    (wide, columns), vectors = _widen(spec, dtype), vectors_for(dtype)
-    matrices = []
+def pack_mixing(spec: Spec, mixing: Sequence[np.ndarray], dtype: str) -> np.ndarray:
+    wide, matrices = _widen(spec, dtype)[0], []
     for path, matrix in zip(wide.paths, mixing, strict=True):
         padded = np.zeros((wide.inputs[path.source].channels, wide.outputs[path.target].channels), dtype)
         padded[: matrix.shape[0], : matrix.shape[1]] = matrix
-        matrices.append(panels(padded, vectors))
-    if table is None:
-        return np.concatenate(matrices)
-    coefficients = table.coefficients.astype(dtype).take(columns, axis=2)
-    by_vector = coefficients.reshape(*coefficients.shape[:2], -1, vectors.lanes).swapaxes(1, 2).ravel()
-    return np.concatenate([*matrices, by_vector, table.centre, table.stretch, [table.scale], table.lookup], dtype=dtype)
+        matrices.append(panels(padded, vectors_for(dtype)))
+    return np.concatenate(matrices)
+
+
+def pack_table(spec: Spec, table: Table) -> Table:
+    """In float32, with each interval's coefficients in the order in which the kernel reads them."""
+    coefficients = table.coefficients.astype(np.float32).take(_widen(spec, "float32")[1], axis=2)
+    by_vector = coefficients.reshape(*coefficients.shape[:2], -1, vectors_for("float32").lanes).swapaxes(1, 2)
+    return replace(table, coefficients=by_vector.reshape(len(coefficients), -1))
+
+
+def join(mixing: np.ndarray, tables: Sequence[Table], directory: np.ndarray | None = None) -> np.ndarray:
+    """Packed weights as one array, since each costs time at every step.
+
+    `directory` [NUMBERS, NUMBERS] gives the table for each sender's and receiver's atomic number.
+    """
+    starts = np.cumsum([0, *(len(table.centre) for table in tables)])
+    parts = [mixing, np.pad([starts[-1], len(tables), tables[0].scale], (0, 13))]  # a whole cache line
+    parts += [getattr(table, name).ravel() for name in ("coefficients", "centre", "stretch") for table in tables]
+    parts += [table.lookup + start for table, start in zip(tables, starts, strict=False)]
+    if directory is not None:
+        # Filled up to a power of two, so that a few executables serve every composition.
+        size = sum(map(len, parts)) + directory.size
+        parts += [directory.ravel(), np.zeros((1 << size.bit_length()) - size, np.float32)]
+    return np.concatenate(parts, dtype=np.float32)
+
+
+def pack(spec: Spec, table: Table | None, mixing: Sequence[np.ndarray], dtype: str) -> np.ndarray:
+    matrices = pack_mixing(spec, mixing, dtype)
+    return matrices if table is None else join(matrices, [pack_table(spec, table)])
 
 
 def bind(spec: Spec, dtype: str) -> Callable:
@@ -61,7 +83,10 @@ def bind(spec: Spec, dtype: str) -> Callable:
             per_edge = (per_edge[0], per_edge[1][:, columns])
         spare = (block.channels - x.shape[2] for x, block in zip(xs, wide.inputs, strict=True))
         padded = [jnp.pad(x, ((0, 0), (0, 0), (0, n))) if n else x for x, n in zip(xs, spare, strict=True)]
-        outputs = core((edges.senders, edges.rows, packed), (*([array] for array in per_edge), padded))
+        outputs = core(
+            (edges.senders, edges.rows, packed, [edges.numbers] * spec.by_pair),
+            (*([array] for array in per_edge), padded),
+        )
         return [out[..., : block.channels] for out, block in zip(outputs, spec.outputs, strict=True)]
 
     return convolve

@@ -37,6 +37,7 @@ static size_t lay_out_tile(Tile* t, char* base, long atoms, int** places) {
   t->edge = carve(base, &used, stride * sizeof(int));
   t->sender = carve(base, &used, stride * sizeof(int));
   t->slot = carve(base, &used, stride * sizeof(int));
+  t->table = carve(base, &used, BY_PAIR * stride * sizeof(int));
   t->radial = carve(base, &used, stride * sizeof(real*));
   t->t = carve(base, &used, stride * sizeof(real));
   t->y = carve(base, &used, stride * HARMONICS * sizeof(real));
@@ -61,9 +62,10 @@ INLINE V directions(const Call* s, const Tile* t, int n, V* unit) {
   return r;
 }
 
-INLINE int interval_of(const Call* s, real r) {
+INLINE int interval_of(const Call* s, const Tile* t, int n, real r) {
   real cell = r * *s->scale;
-  return s->lookup[cell < LOOKUP_CELLS ? (int)cell : LOOKUP_CELLS];  // a NaN takes the last
+  const real* lookup = s->lookup + (BY_PAIR ? t->table[MIN(n, t->edges - 1)] * (LOOKUP_CELLS + 1L) : 0);
+  return lookup[cell < LOOKUP_CELLS ? (int)cell : LOOKUP_CELLS];  // a NaN takes the last
 }
 #endif
 
@@ -73,6 +75,7 @@ INLINE void collect_edges(const Call* s, Tile* t, int backward) {
     t->start[a] = count;
     for (long e = s->rows[t->first + a], end = s->rows[t->first + a + 1]; e < end; e++) {
       t->edge[count] = e;
+      if (BY_PAIR) t->table[count] = s->directory[s->numbers[s->senders[e]] * NUMBERS + s->numbers[t->first + a]];
       count += (t->sender[count] = s->senders[e]) < s->atoms;
     }
   }
@@ -83,7 +86,7 @@ INLINE void collect_edges(const Call* s, Tile* t, int backward) {
     harmonics(unit[0], unit[1], unit[2], y);
     for (int h = 0; h < HARMONICS; h++) AT(harmonic_at(t, backward, n, h)) = y[h];
     for (int lane = 0; lane < LANES; lane++) {
-      long k = interval_of(s, r[lane]);
+      long k = interval_of(s, t, n + lane, r[lane]);
       t->t[n + lane] = (r[lane] - s->centre[k]) * s->stretch[k];
       t->radial[n + lane] = s->table + k * TABLE_ROW;
     }
@@ -117,7 +120,7 @@ static void store_edge_gradients(const Call* s, const Tile* t) {
     V u[3], g[3], sums[HARMONICS + 1], r = directions(s, t, n, u);
     for (int lane = 0; lane < LANES; lane++) {
       for (int h = 0; h <= HARMONICS; h++) sums[h][lane] = t->sums[(long)MIN(n + lane, t->edges - 1) * SUMS + h];
-      sums[HARMONICS][lane] *= s->stretch[interval_of(s, r[lane])];
+      sums[HARMONICS][lane] *= s->stretch[interval_of(s, t, n + lane, r[lane])];
     }
     harmonics_gradient(u[0], u[1], u[2], sums, g);
     V along = g[0] * u[0] + g[1] * u[1] + g[2] * u[2];
@@ -236,12 +239,14 @@ static void read_frame(Call* s, const XLA_FFI_CallFrame* frame, int backward) {
   XLA_FFI_Buffer **in = (XLA_FFI_Buffer**)frame->args.args, **out = (XLA_FFI_Buffer**)frame->rets.rets;
   s->edges = (*in)->dims[0], s->senders = NEXT(in);
   s->atoms = (*in)->dims[0] - 1, s->rows = NEXT(in);
-  long packed = (*in)->dims[0];
   s->mixing = NEXT(in);
 #if TABULATED
-  long intervals = (packed - MIXING_SIZE - 1 - (LOOKUP_CELLS + 1)) / (TABLE_ROW + 2);
-  s->table = s->mixing + MIXING_SIZE, s->centre = s->table + intervals * TABLE_ROW;
-  s->stretch = s->centre + intervals, s->scale = s->stretch + intervals, s->lookup = s->scale + 1;
+  const real* header = s->mixing + MIXING_SIZE;
+  long intervals = header[0], tables = header[1];
+  s->scale = header + 2, s->table = header + 16, s->centre = s->table + intervals * TABLE_ROW;
+  s->stretch = s->centre + intervals, s->lookup = s->stretch + intervals;
+  s->directory = s->lookup + tables * (LOOKUP_CELLS + 1);
+  if (BY_PAIR) s->numbers = NEXT(in);
   s->vectors = NEXT(in);
   if (backward) s->dvectors = NEXT(out);
 #else

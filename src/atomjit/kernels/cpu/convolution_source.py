@@ -5,7 +5,7 @@ from itertools import accumulate, groupby
 
 from atomjit.kernels.cpu.toolchain import Vectors, header, preamble
 from atomjit.kernels.harmonics import derivative, is_constant
-from atomjit.kernels.spec import Path, Polynomial, Spec
+from atomjit.kernels.spec import NUMBERS, Path, Polynomial, Spec
 from atomjit.kernels.table import CPU_DEGREE, LOOKUP_CELLS
 
 
@@ -46,6 +46,8 @@ class _Generator:
             "HARMONICS": spec.harmonics,
             "COLUMNS": spec.columns,
             "TABULATED": int(self.tabulated),
+            "BY_PAIR": int(spec.by_pair),
+            "NUMBERS": NUMBERS,
             "TABLE_ROW": spec.columns * (CPU_DEGREE + 1),
             "LOOKUP_CELLS": LOOKUP_CELLS,
             "MIXING_SIZE": self.mixing_at[-1],

@@ -12,7 +12,7 @@ from e3nn import o3
 from torch import Tensor, nn
 from torch.nn.functional import one_hot, silu
 
-from atomjit.interop.product import ChannelProduct
+from atomjit.interop.whole import ChannelProduct
 from atomjit.kernels.spec import FlatPath
 from atomjit.models.built import species_table
 

@@ -8,8 +8,10 @@ from itertools import groupby
 import numpy as np
 
 from atomjit.program import build
-from atomjit.program.graph import ATOMS, Formula, Node, Shape, is_static
-from atomjit.program.passes.mixing import scaled_mixing
+from atomjit.program.domains import Kind, for_one_row, rows_in
+from atomjit.program.graph import ATOMS, Node, Shape
+from atomjit.program.operators import Matmul
+from atomjit.program.passes.mixing import Mixed, mixed
 
 ONE = 0  # the column that holds the number one; constants are multiples of it
 _MOST_RUNS = 16
@@ -33,11 +35,8 @@ class Columns:
 
 def atom_axis(shape: Shape) -> tuple[int, tuple[int, ...]] | None:
     """If only one size varies, as a multiple of the atoms: that axis, and the shape for one atom."""
-    axes = [axis for axis, dim in enumerate(shape) if isinstance(dim, Formula)]
-    if len(axes) != 1 or [powers for _, powers in shape[axes[0]].terms] != [(1, 0, 0)]:
-        return None
-    single = build.with_dim(shape, axes[0], shape[axes[0]].terms[0][0])
-    return (axes[0], single) if all(single) else None
+    rows = rows_in(shape)
+    return (rows.axis, single) if rows and rows.kind is Kind.ATOM and all(single := for_one_row(shape)) else None
 
 
 class Blocks:
@@ -46,6 +45,7 @@ class Blocks:
     def __init__(self) -> None:
         self.nodes: list[Node] = [build.full((ATOMS, 1, 1), 1.0)]
         self.starts = [ONE, ONE + 1]
+        self._fetched: dict[tuple, Node] = {}
 
     def add(self, node: Node) -> np.ndarray:
         """Returns the new block's column numbers, as [rows, channels]."""
@@ -64,6 +64,12 @@ class Blocks:
 
     def fetch(self, index: np.ndarray, scale: np.ndarray) -> Node:
         """A node that broadcasts to [atoms, *index.shape], for a two-dimensional index."""
+        key = index.shape, index.tobytes(), scale.tobytes()
+        if key not in self._fetched:
+            self._fetched[key] = self._fetch(index, scale)
+        return self._fetched[key]
+
+    def _fetch(self, index: np.ndarray, scale: np.ndarray) -> Node:
         owners = self.owner(index)
         if (owners == owners.flat[0]).all():
             return self._from_one_block(index, scale)
@@ -129,10 +135,11 @@ def _scaled_block(node: Node, scale: np.ndarray) -> Node:
     """Scale a whole block's channels, within the weights that made it where there are such."""
     if (scale == 1).all():
         return node
-    if node.op == "mixed":
-        return scaled_mixing(node, scale)
-    if node.op == "matmul" and node.inputs[1].op == "constant" and is_static(node.inputs[1].shape):
-        return build.matmul(node.inputs[0], build.constant(node.inputs[1].attrs["value"] * scale))
+    match node:
+        case Node(Mixed(matrices), (messages,)):
+            return mixed(messages, node.shape[1], {path: matrix * scale for path, matrix in matrices.items()})
+        case Node(Matmul(), (x, matrix)) if "edge_vec" not in matrix.sources:
+            return build.matmul(x, build.apply("multiply", matrix, build.constant(scale)))
     return _scaled(node, scale)
 
 

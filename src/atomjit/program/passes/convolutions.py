@@ -1,109 +1,180 @@
 """Recognise gather, tensor product and sum over receivers as one convolution; tabulate its radial part if possible."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import numpy as np
 
-from atomjit.kernels.harmonics import fit_polynomials
-from atomjit.kernels.spec import FlatPath, Polynomial
-from atomjit.kernels.table import Table, tabulate
+from atomjit.kernels.spec import FlatPath
+from atomjit.kernels.table import Accuracy
 from atomjit.program import build
-from atomjit.program.evaluate import NUMPY, evaluate
-from atomjit.program.graph import ATOMS, EDGES, FLOAT, Counts, Node, ordered, rewrite
-from atomjit.program.passes.simplify import is_zero
-from atomjit.structures.padding import OBLIQUE
+from atomjit.program.domains import Kind, Reads, Rows
+from atomjit.program.evaluate import NUMPY, evaluate, value_of
+from atomjit.program.graph import ATOMS, EDGES, FLOAT, Counts, Node, is_static, ordered, rewrite
+from atomjit.program.operators import (
+    Cast,
+    Concat,
+    Constant,
+    Elementwise,
+    Input,
+    Product,
+    Reshape,
+    Scalar,
+    Scatter,
+    Slice,
+    StopGradient,
+    Take,
+    Transpose,
+)
+from atomjit.program.passes.mixing import Messages
+from atomjit.program.passes.simplify import fill_of
+from atomjit.program.radial import separate
 
-_REARRANGING = {"input", "constant", "slice", "reshape", "transpose", "concat", "cast", "take"}
-
-
-@dataclass(frozen=True, eq=False)
-class Recognised:
-    """Attributes of a "messages" node. Its inputs are x, then the edge vectors if tabulated, else y and w."""
-
-    paths: tuple[FlatPath, ...]
-    harmonics: int
-    columns: int
-    table: Table | None = None
-    polynomials: tuple[Polynomial, ...] = ()
-
-
-def recognise_convolutions(output: Node, cutoff: float, degree: int | None) -> Node:
-    """`degree` is that of the tables' pieces; None asks for no tables."""
-    vectors = Node("input", (), (EDGES, 3), FLOAT, {"name": "edge_vec"})
-
-    def change(node: Node) -> Node:
-        if node.op != "scatter" or node.attrs["kind"] != "add" or node.shape[0] != ATOMS:
-            return node
-        start, receivers, product = node.inputs
-        scalings = []
-        while product.op in ("multiply", "divide") and not any(x.sources for x in product.inputs[1:]):
-            scalings.append(product)
-            product = product.inputs[0]
-        if product.op != "product" or product.shape != (EDGES, *node.shape[1:]):
-            return node
-        gathered, y, w = product.inputs
-        if gathered.op != "take" or gathered.attrs["axis"] != 0 or gathered.inputs[0].shape[0] != ATOMS:
-            return node
-        x, senders = gathered.inputs
-        rows = _row_of(senders), _row_of(receivers)
-        if rows not in ((0, 1), (1, 0)):
-            return node
-        found = Recognised(product.attrs["paths"], y.shape[1], w.shape[1])
-        # Every edge has its reverse, so messages against the edges are messages along them, the vector negated.
-        if degree and (tabulated := _tabulated(found, y, w, cutoff, degree, 1 if rows == (0, 1) else -1)):
-            total = Node("messages", (x, vectors), node.shape, FLOAT, {"found": tabulated})
-        elif rows == (0, 1):
-            total = Node("messages", (x, y, w), node.shape, FLOAT, {"found": found})
-        else:
-            return node
-        for scaling in scalings:
-            total = build.apply(scaling.op, total, scaling.inputs[1])
-        return total if is_zero(start) else build.apply("add", start, total)
-
-    return rewrite(output, change)
+_VECTORS = Input("edge_vec")(shape=(EDGES, 3))
+# eV/Å. A sum such as ZBL's is exactly zero over most of its range, where no relative tolerance could be met.
+_NEGLIGIBLE_SLOPE = 2e-7
 
 
-def _row_of(index: Node) -> int | None:
-    """Which row of edge_index this is, if it is one."""
-    rearranged = all(node.op in _REARRANGING for node in ordered(index))
-    if not rearranged or index.shape != (EDGES,) or index.sources != {"edge_index", "counts"}:
+@dataclass(frozen=True)
+class Tabulation:
+    cutoff: float
+    numbers: tuple[int, ...]
+    accuracy: Accuracy
+    by_pair: bool  # whether there may be a table for each pair of elements
+    sums: bool  # whether plain sums over neighbours get one too
+
+
+def recognise_convolutions(output: Node, tabulation: Tabulation | None) -> Node:
+    output = rewrite(output, lambda node: _convolution(node, tabulation))
+    if (
+        tabulation
+        and tabulation.sums
+        and any(isinstance(node.op, Messages) and node.op.table for node in ordered(output))
+    ):
+        # With these gone too, nothing is computed for an edge outside the kernels, and padding is free.
+        for end in 0, 1:
+            output = _radial_sums(output, end, tabulation)
+    return output
+
+
+def _summed_edges(node: Node) -> tuple[Node, Node, int] | None:
+    """For a sum of edges into atoms: what it starts from, the edges' values, and the row of edge_index it goes by."""
+    match node:
+        case Node(Scatter("add"), (start, index, values)) if node.shape[0] == ATOMS and node.dtype == FLOAT:
+            if values.shape == (EDGES, *node.shape[1:]) and (end := _end_of(index)) is not None:
+                return start, values, end
+    return None
+
+
+def _convolution(node: Node, tabulation: Tabulation | None) -> Node | None:
+    if not (summed := _summed_edges(node)):
         return None
-    pairs = np.arange(22).reshape(2, 11)
-    value = evaluate(index, NUMPY, Counts(23, 11, 2), {"edge_index": pairs})
-    return next((row for row in (0, 1) if (value == pairs[row]).all()), None)
+    start, product, end = summed
+    scalings = []
+    while product.op in (Elementwise("multiply"), Elementwise("divide")) and not product.inputs[1].sources:
+        scalings.append(product)
+        product = product.inputs[0]
+    match product:
+        case Node(Product(paths), (Node(Take(0), (x, senders)), y, w)) if x.shape[0] == ATOMS:
+            if product.shape != (EDGES, *node.shape[1:]) or _end_of(senders) != 1 - end:
+                return None
+        case _:
+            return None
+    plain = Messages(paths, y.shape[1], w.shape[1])
+    if tabulation and (tabulated := _tabulated(plain, y, w, end == 0, tabulation)):
+        total = tabulated(x, _VECTORS, shape=node.shape)
+    elif end == 1:
+        total = plain(x, y, w, shape=node.shape)
+    else:
+        return None
+    for scaling in scalings:
+        total = scaling.op(total, scaling.inputs[1])
+    return _added(start, total)
 
 
-def _of_vectors(node: Node, sign: int) -> Callable[[np.ndarray], np.ndarray]:
-    # The other counts vary with the sample, so that any dependence on them shows as a misfit.
-    return lambda v: evaluate(node, NUMPY, Counts(len(v) + 2, len(v), len(v) // 2 + 1), {"edge_vec": sign * v})
+def _radial_sums(output: Node, end: int, tabulation: Tabulation) -> Node:
+    """Sums of radial functions over neighbours, such as densities and a repulsion, are one convolution of ones."""
+    fragile = set(ordered(*filter(None, map(_magnified, ordered(output)))))
+    summed = (found[1] for found in map(_summed_edges, ordered(output)) if found and found[2] == end)
+    widths = {
+        values: math.prod(values.shape[1:])
+        for values in summed
+        if values not in fragile and Reads.VECTOR in values.domain.reads
+        if _is_radial(values, tabulation) and is_static(values.shape[1:])
+    }
+    if not (width := sum(widths.values())):
+        return output
+    plain = Messages((FlatPath(width, 0, 0, 0, 0, np.ones((1, 1, 1))),), 1, width)
+    w = build.concat([build.reshape(values, (EDGES, n)) for values, n in widths.items()], 1)
+    tabulation = replace(tabulation, accuracy=replace(tabulation.accuracy, floor=_NEGLIGIBLE_SLOPE, each_column=True))
+    if not (tabulated := _tabulated(plain, build.full((EDGES, 1), 1.0), w, end == 0, tabulation)):
+        return output
+    totals = tabulated(build.full((ATOMS, width), 1.0), _VECTORS, shape=(ATOMS, width))
+    starts = dict(zip(widths, accumulate(widths.values(), initial=0), strict=False))
+
+    def read_off(node: Node) -> Node | None:
+        match _summed_edges(node):
+            case (start, values, by) if by == end and values in starts:
+                return _added(
+                    start, build.reshape(build.section(totals, 1, starts[values], widths[values]), node.shape)
+                )
+        return None
+
+    return rewrite(output, read_off)
 
 
-def _hides_gradient(*outputs: Node) -> bool:
+def _magnified(node: Node) -> Node | None:
+    """The operand whose error this node blows up near zero, where a table is not accurate relative to its value."""
+    match node:
+        case Node(Elementwise("divide"), (_, Node(Elementwise("add"), (_, offset)))) if not offset.sources:
+            return None if (value_of(offset) >= 0.1).all() else node.inputs[1]
+        case Node(Elementwise("power"), (_, Node(Scalar(int(exponent) | float(exponent))))) if exponent >= 2:
+            return None
+        case Node(Elementwise("divide" | "arctan2"), (_, x)) | Node(Elementwise("sqrt" | "log" | "power"), (x, *_)):
+            return x
+    return None
+
+
+def _added(start: Node, total: Node) -> Node:
+    return total if fill_of(start) == 0 else build.apply("add", start, total)
+
+
+def _end_of(index: Node) -> int | None:
+    """Which row of edge_index this is, if it is one."""
+    rearranging = Input | Constant | Slice | Reshape | Transpose | Concat | Cast | Take
+    if index.shape != (EDGES,) or index.sources != {"edge_index", "counts"} or index.domain.reads:
+        return None
+    if not all(isinstance(node.op, rearranging) for node in ordered(index)):
+        return None
+    (end,) = evaluate(index, NUMPY, Counts(2, 1, 1), {"edge_index": np.array([[0], [1]])}).tolist()
+    return end if index.domain.pointer else None
+
+
+def _hides_gradient(output: Node) -> bool:
     """Whether a gradient is stopped on the way to the edge vectors. A mask made by comparing them has none to stop."""
     smooth: set[Node] = set()
-    for node in ordered(*outputs):
-        if node.dtype == FLOAT and (node.op == "input" or smooth.intersection(node.inputs)):
+    for node in ordered(output):
+        if node.dtype == FLOAT and (isinstance(node.op, Input) or smooth.intersection(node.inputs)):
             smooth.add(node)
-    return any(node.op == "stop_gradient" for node in smooth)
+    return any(isinstance(node.op, StopGradient) for node in smooth)
 
 
-def _tabulated(found: Recognised, y: Node, w: Node, cutoff: float, degree: int, sign: int) -> Recognised | None:
-    if not y.sources | w.sources <= {"edge_vec", "counts"}:
-        return None
+def _is_radial(node: Node, tabulation: Tabulation) -> bool:
+    """Whether each row reads no more of its edge than a table can. That it ignores the direction is sampled later."""
+    allowed = Reads.VECTOR | Reads.ELEMENT if tabulation.by_pair else Reads.VECTOR
     # The kernel differentiates what it tabulates, so nothing on the way may hide its gradient.
-    if _hides_gradient(y, w):
+    in_place = node.domain.rows in (None, Rows(Kind.EDGE, 0))
+    return node.domain.is_function_of(allowed) and in_place and not _hides_gradient(node)
+
+
+def _tabulated(plain: Messages, y: Node, w: Node, reverse: bool, tabulation: Tabulation) -> Messages | None:
+    if not (_is_radial(y, replace(tabulation, by_pair=False)) and _is_radial(w, tabulation)):
         return None
-    weights = _of_vectors(w, sign)
-    polynomials = fit_polynomials(_of_vectors(y, sign), cutoff)
-    table = polynomials and tabulate(lambda r: weights(r[:, None] * OBLIQUE), cutoff, degree)
-    if not (polynomials and table):
+    if not (separated := separate(plain.paths, y, w, reverse, tabulation.cutoff, tabulation.accuracy)):
         return None
-    # The table was filled along one direction. Check it on others, at distances that it was not fitted to.
-    random = np.random.default_rng(1)
-    r, directions = random.uniform(0.03, 1, 301) * cutoff, random.normal(size=(301, 3))
-    exact = weights(directions * (r / np.linalg.norm(directions, axis=1))[:, None])
-    size = np.linalg.norm(exact, axis=1)
-    if not (np.linalg.norm(table(r) - exact, axis=1) <= 1e-4 * np.maximum(size, np.median(size))).all():
+    polynomials, radial = separated
+    # Each further pair's table is made, and checked, when a structure first has it.
+    if not (table := radial.table((tabulation.numbers[0], tabulation.numbers[-1]))):
         return None
-    return Recognised(found.paths, found.harmonics, found.columns, table, polynomials)
+    return replace(plain, table=radial if Reads.ELEMENT in w.domain.reads else table, polynomials=polynomials)

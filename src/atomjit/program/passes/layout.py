@@ -7,20 +7,34 @@ layout they already have. Constant factors ride along until a matrix absorbs the
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from operator import itemgetter
 
 import numpy as np
 
 from atomjit.program import build
-from atomjit.program.evaluate import ELEMENTWISE, window
-from atomjit.program.graph import ATOMS, FLOAT, Node, ordered
+from atomjit.program.evaluate import value_of
+from atomjit.program.graph import ATOMS, FLOAT, Node, is_static, ordered
+from atomjit.program.operators import (
+    Broadcast,
+    Concat,
+    Elementwise,
+    Matmul,
+    Polynomial,
+    Reduce,
+    Reshape,
+    Scalar,
+    Slice,
+    Take,
+    Transpose,
+    Update,
+)
 from atomjit.program.passes.columns import ONE, Blocks, Columns, atom_axis
-from atomjit.program.passes.mixing import add_blocks, finish_convolutions, mixed
-from atomjit.program.passes.simplify import value_of
+from atomjit.program.passes.mixing import Messages, Mixed, add_blocks, finish_convolutions, mixed
 
 _MOST_COLUMNS = 1 << 17
-_MOST_PIECES = 32
+_MOST_PIECES = 256  # each path of a convolution is one
 _FEW_COLUMNS = 32
 
 
@@ -36,7 +50,6 @@ class _Layout:
         self.blocks = Blocks()
         self._columns: dict[Node, Columns] = {}
         self._dense: dict[Node, Node] = {}
-        self._joined: dict[tuple, Node] = {}
 
     def dense(self, node: Node) -> Node:
         if node not in self._dense:
@@ -62,8 +75,8 @@ class _Layout:
     def visit(self, node: Node) -> None:
         found = atom_axis(node.shape) if node.dtype == FLOAT and node.inputs else None
         result = None
-        if node.op == "messages":
-            result = self.messages(node)
+        if isinstance(node.op, Messages):
+            result = self.messages(node, node.op)
         elif found and math.prod(found[1]) <= _MOST_COLUMNS:
             result = self.derive(node, *found)
         if result:
@@ -72,23 +85,38 @@ class _Layout:
             self._dense[node] = node.with_inputs(*map(self.dense, node.inputs))
 
     def derive(self, node: Node, axis: int, single: tuple[int, ...]) -> Columns | None:
-        if node.op == "broadcast" and not node.inputs[0].sources:
-            return Columns(np.full(single, ONE), np.broadcast_to(value_of(node.inputs[0]), single), axis)
-        if node.op == "take" and not node.inputs[1].sources and node.attrs["axis"] > axis:
-            x, picks = self.columns(node.inputs[0]), value_of(node.inputs[1])
-            return x and x.map(lambda a: a.take(picks, node.attrs["axis"]))
-        handled = {"reshape", "transpose", "broadcast", "slice", "update", "concat", "matmul", "reduce", *ELEMENTWISE}
-        if node.op not in handled or any(child.dtype != FLOAT for child in node.inputs):
+        match node:
+            case Node(Broadcast(), (x,)) if not x.sources:
+                return Columns(np.full(single, ONE), np.broadcast_to(value_of(x), single), axis)
+            case Node(Take(along), (x, picks)) if not picks.sources and along > axis:
+                columns = self.columns(x)
+                return columns and columns.map(lambda a: a.take(value_of(picks), along))
+            case Node(Matmul(), (x, matrices)) if _is_fixed_block(matrices) and len(x.shape) == 3:
+                return self.on_blocks(x, single, lambda block: build.matmul(block, matrices), whole=True)
+            case Node(Polynomial(), (coefficients, x)) if _is_fixed_block(coefficients):
+                return self.on_blocks(x, single, lambda *blocks: node.op(coefficients, *blocks), whole=False)
+        handled = Reshape | Transpose | Broadcast | Slice | Update | Concat | Matmul | Reduce | Elementwise
+        if not isinstance(node.op, handled) or any(child.dtype != FLOAT for child in node.inputs):
             return None
         if not (operands := self.operands(node)):
             return None
-        if node.op in ELEMENTWISE:
-            return self.elementwise(node, operands, axis, single)
-        if node.op == "matmul":
-            return self.matmul(node, *operands)
-        if node.op == "reduce":
-            return self.reduce(node, operands[0], single)
+        match node.op:
+            case Elementwise():
+                return self.elementwise(node, operands, axis, single)
+            case Matmul():
+                return self.matmul(node, *operands)
+            case Reduce(kind, axes):
+                return self.reduce(kind, axes, operands[0], single)
         return _rearranged(node, operands, axis, single)
+
+    def on_blocks(self, x: Node, single: tuple[int, ...], make: Callable[..., Node], whole: bool) -> Columns | None:
+        """An operator that takes x as [atoms, rows, channels]: `whole`, or cut where its rows change block."""
+        if x.shape[0] != ATOMS or not (columns := self.columns(x)):
+            return None
+        index, scale = columns.index[0], columns.scale[0]
+        cuts = np.flatnonzero(np.diff(self.blocks.owner(index[:, 0])) * (not whole)) + 1
+        parts = map(self.blocks.fetch_whole, np.split(index, cuts), np.split(scale, cuts))
+        return Columns(self.blocks.add(make(*parts)).reshape(single), np.ones(single), 0)
 
     def elementwise(self, node: Node, operands: list[Columns], axis: int, single: tuple[int, ...]) -> Columns | None:
         template = next(x for x, child in zip(operands, node.inputs, strict=True) if child.sources)
@@ -97,6 +125,7 @@ class _Layout:
         operands = [x.map(lambda a: np.broadcast_to(a, single).ravel()) for x in operands]
         owners = np.stack([self.blocks.owner(x.index) for x in operands])
         kinds, kind_of = np.unique(owners, axis=1, return_inverse=True)
+        kind_of = kind_of.ravel()  # NumPy 2.0.0 gives it a second axis
         if kinds.shape[1] > _MOST_PIECES:
             return None
         index, scale = np.empty(len(kind_of), int), np.empty(len(kind_of))
@@ -110,7 +139,8 @@ class _Layout:
 
     def piece(self, node: Node, operands: list[Columns]) -> tuple[np.ndarray, np.ndarray] | None:
         """An elementwise operator on flat operands, each of which comes from a single block."""
-        op, a, b = node.op, operands[0], operands[-1]
+        assert isinstance(node.op, Elementwise)
+        op, a, b = node.op.function, operands[0], operands[-1]
         fixed = [x.index[0] == ONE for x in operands]
         if all(fixed):
             return a.index, value_of(build.apply(op, *(build.constant(x.scale) for x in operands)))
@@ -135,7 +165,7 @@ class _Layout:
         if op == "multiply":
             operands = [replace(x, scale=np.ones_like(scale)) for x in operands]
         inputs = [
-            child if child.op == "scalar" else self.blocks.fetch(x.index[order], x.scale[order])
+            child if isinstance(child.op, Scalar) else self.blocks.fetch(x.index[order], x.scale[order])
             for x, child in zip(operands, node.inputs, strict=True)
         ]
         index = np.empty(len(a.index), int)
@@ -160,9 +190,7 @@ class _Layout:
             return None
         if len(groups) > 1 and len(weights) <= _FEW_COLUMNS and not self.has_raw_messages(index[0]):
             # Joining a few columns moves less than adding up a wide product for each block.
-            key = index.shape, index.tobytes(), scale.tobytes()
-            joined = self._joined.setdefault(key, self.blocks.fetch_whole(index, scale))
-            parts = [build.matmul(joined, build.constant(weights))]
+            parts = [build.matmul(self.blocks.fetch_whole(index, scale), build.constant(weights))]
         else:
             parts = [self.product(index[:, at], scale[:, at], weights[at]) for at in groups if scale[:, at].any()]
         shape = (*x.index.shape[:-1], weights.shape[1])
@@ -172,20 +200,19 @@ class _Layout:
         return _swap(result) if flipped else result
 
     def has_raw_messages(self, index: np.ndarray) -> bool:
-        return any(self.blocks.nodes[block].attrs.get("raw") for block in np.unique(self.blocks.owner(index)))
+        return any(_is_raw(self.blocks.nodes[block]) for block in np.unique(self.blocks.owner(index)))
 
     def product(self, index: np.ndarray, scale: np.ndarray, weights: np.ndarray) -> Node:
         if (scale == scale[0]).all():
             scale, weights = np.ones_like(scale), scale[0, :, None] * weights
             block, rows, channels = self.blocks.coordinates(index)
             in_order = len(rows) == block.shape[1] and (np.arange(len(rows)) == rows.T).all()
-            if block.op == "mixed" and block.attrs["raw"] and in_order and (channels == channels[0]).all():
-                matrices = {path: m[:, channels[0]] @ weights for path, m in block.attrs["matrices"].items()}
+            if isinstance(block.op, Mixed) and block.op.raw and in_order and (channels == channels[0]).all():
+                matrices = {path: m[:, channels[0]] @ weights for path, m in block.op.matrices.items()}
                 return mixed(block.inputs[0], len(rows), matrices)
         return build.matmul(self.blocks.fetch_whole(index, scale), build.constant(weights))
 
-    def reduce(self, node: Node, x: Columns, single: tuple[int, ...]) -> Columns | None:
-        kind, axes = node.attrs["kind"], node.attrs["axes"]
+    def reduce(self, kind: str, axes: tuple[int, ...], x: Columns, single: tuple[int, ...]) -> Columns | None:
         if kind not in ("sum", "mean") or x.axis in axes:
             return None
         summed = x.map(lambda a: np.moveaxis(a, axes, range(-len(axes), 0)).reshape(math.prod(single), -1))
@@ -205,21 +232,31 @@ class _Layout:
         index = self.blocks.add(functools.reduce(add_blocks, parts)).reshape(single)
         return replace(x, index=index, scale=np.full(single, 1 / summed.index.shape[1] if kind == "mean" else 1.0))
 
-    def messages(self, node: Node) -> Columns:
-        paths, x = node.attrs["found"].paths, self.columns(node.inputs[0])
+    def messages(self, node: Node, op: Messages) -> Columns:
+        paths, x = op.paths, self.columns(node.inputs[0])
         assert x is not None
         wanted = [(path.x_offset, path.channels, len(path.coefficients)) for path in paths]
         inputs = sorted(set(wanted))
         places = [at + np.arange(channels * rows).reshape(channels, rows).T for at, channels, rows in inputs]
         xs = [self.blocks.fetch_whole(x.index[0, place], x.scale[0, place]) for place in places]
-        attrs = {**node.attrs, "source_of": [inputs.index(key) for key in wanted]}
-        messages = Node("messages", (*xs, *map(self.dense, node.inputs[1:])), (), FLOAT, attrs)
+        messages = replace(op, source_of=tuple(map(inputs.index, wanted)))(*xs, *map(self.dense, node.inputs[1:]))
         index = np.full((1, node.shape[1]), ONE)
         for offset in dict.fromkeys(path.out_offset for path in paths):
             sharing = {k: np.eye(path.channels) for k, path in enumerate(paths) if path.out_offset == offset}
             block = self.blocks.add(mixed(messages, paths[min(sharing)].coefficients.shape[2], sharing, raw=True))
             index[0, offset : offset + block.size] = block.T.ravel()
         return Columns(index, (index != ONE).astype(float), 0)
+
+
+def _is_raw(block: Node) -> bool:
+    return isinstance(block.op, Mixed) and block.op.raw
+
+
+def _is_fixed_block(node: Node) -> bool:
+    """Such as a matrix for each atom, chosen by its element. It keeps its layout."""
+    return (
+        len(node.shape) == 3 and node.shape[0] == ATOMS and is_static(node.shape[1:]) and "edge_vec" not in node.sources
+    )
 
 
 def _constant(value: np.ndarray, like: Columns) -> Columns:
@@ -232,22 +269,24 @@ def _swap(x: Columns) -> Columns:
 
 
 def _rearranged(node: Node, operands: list[Columns], axis: int, single: tuple[int, ...]) -> Columns | None:
-    x, attrs = operands[0], node.attrs
-    if node.op == "reshape":
-        outer, spare = divmod(math.prod(x.index.shape[: x.axis]) * x.outer, math.prod(single[:axis]))
-        return None if spare or single[axis] % outer else x.map(lambda a: a.reshape(single), axis=axis, outer=outer)
-    if node.op == "transpose":
-        return x.map(lambda a: a.transpose(attrs["axes"]), axis=axis)
-    if node.op == "broadcast":
-        return x.map(lambda a: np.broadcast_to(a, single), axis=axis)
-    if attrs["axis"] == axis or not isinstance(attrs.get("start", 0), int):
-        return None
-    if node.op == "slice":
-        return x.map(lambda a: a[window(single, **attrs)])
-    if node.op == "concat":
-        index, scale = (np.concatenate([getattr(x, f) for x in operands], attrs["axis"]) for f in ("index", "scale"))
-        return replace(x, index=index, scale=scale)
-    updated, part = x.map(np.array), operands[1]
-    where = window(part.index.shape, **attrs)
-    updated.index[where], updated.scale[where] = part.index, part.scale
-    return updated
+    x = operands[0]
+    match node.op:
+        case Reshape():
+            outer, spare = divmod(math.prod(x.index.shape[: x.axis]) * x.outer, math.prod(single[:axis]))
+            return None if spare or single[axis] % outer else x.map(lambda a: a.reshape(single), axis=axis, outer=outer)
+        case Transpose(axes):
+            return x.map(lambda a: a.transpose(axes), axis=axis)
+        case Broadcast():
+            return x.map(lambda a: np.broadcast_to(a, single), axis=axis)
+        case Slice(along, int(start)) as op if along != axis:
+            where = op.window(single[along], start)
+            return x.map(lambda a: a[where])
+        case Concat(along) if along != axis:
+            index, scale = (np.concatenate([getattr(x, f) for x in operands], along) for f in ("index", "scale"))
+            return replace(x, index=index, scale=scale)
+        case Update(along, int(start)) as update if along != axis:
+            updated, part = x.map(np.array), operands[1]
+            where = update.window(part.index.shape[along], start)
+            updated.index[where], updated.scale[where] = part.index, part.scale
+            return updated
+    return None

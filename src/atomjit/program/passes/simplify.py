@@ -1,71 +1,124 @@
 """Fold what depends on the weights alone, drop what does nothing, and compute repeated expressions once."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
+from itertools import accumulate
 
 import numpy as np
 
 from atomjit.program import build
-from atomjit.program.evaluate import NUMPY, evaluate
-from atomjit.program.graph import FLOAT, Counts, Node, is_static, rewrite
-
-_NO_COUNTS = Counts(0, 0, 0)
-_FEW, _MORE = Counts(3, 5, 2), Counts(7, 11, 4)
-
-
-def value_of(node: Node) -> np.ndarray:
-    """The value of a node that has no sources."""
-    return evaluate(node, NUMPY, _NO_COUNTS, {})
-
-
-def simplify(output: Node, weights: Mapping[str, np.ndarray] | None = None) -> Node:
-    seen: dict[tuple, Node] = {}
-
-    def change(node: Node) -> Node:
-        if node.op == "weight" and weights is not None:
-            return build.constant(weights[node.attrs["name"]])
-        node = _simplified(node)
-        # Constants are told apart by identity, so that the graph's form does not depend on the weights' values.
-        attrs = tuple((k, repr(v) if np.isscalar(v) or k == "axes" else id(v)) for k, v in node.attrs.items())
-        return seen.setdefault((node.op, node.inputs, node.shape, node.dtype, attrs), node)
-
-    return rewrite(output, change)
+from atomjit.program.domains import Domain
+from atomjit.program.evaluate import NUMPY, evaluate, value_of
+from atomjit.program.graph import ATOMS, FLOAT, Counts, Formula, Node, is_static, rewrite
+from atomjit.program.operators import (
+    Broadcast,
+    Concat,
+    Constant,
+    Elementwise,
+    Iota,
+    Reshape,
+    Scalar,
+    Slice,
+    StopGradient,
+    Take,
+    Transpose,
+    Weight,
+)
 
 
-def _simplified(node: Node) -> Node:
-    if not node.inputs:
-        return node
-    first = node.inputs[0]
-    if not node.sources and _fill(node) is None:
-        return build.constant(value_of(node))
-    if node.op in ("reshape", "transpose", "slice", "take", "stop_gradient") and (fill := _fill(first)) is not None:
-        return build.full(node.shape, fill, node.dtype)
-    if node.op == "reshape" and first.op == "reshape":
-        return build.reshape(first.inputs[0], node.shape)
-    if node.op == "take" and node.attrs["axis"] == 0 and (row := _repeated_row(first)) is not None:
-        return build.broadcast(row, node.shape)
-    if node.op in ("add", "subtract") and first.shape == node.shape and _fill(node.inputs[1]) == 0:
-        return first
-    if node.op == "add" and node.inputs[1].shape == node.shape and _fill(first) == 0:
-        return node.inputs[1]
-    if node.op in ("multiply", "divide") and first.shape == node.shape and _fill(node.inputs[1]) == 1:
-        return first
-    return node
+def bind_weights(output: Node, weights: Mapping[str, np.ndarray]) -> Node:
+    return rewrite(output, lambda n: build.constant(weights[n.op.name]) if isinstance(n.op, Weight) else None)
 
 
-def _fill(node: Node) -> float | None:
+def simplify(output: Node) -> Node:
+    seen: dict[Hashable, Node] = {}
+
+    def once(node: Node) -> Node:
+        return seen.setdefault((node.op.identity(), node.inputs, node.shape, node.dtype), node)
+
+    arranging = _rearranged_fill, _own_entries, _double_reshape, _part_of_a_join
+    return rewrite(output, *arranging, _identity, _constant, _same_in_every_row, once)
+
+
+def fill_of(node: Node) -> float | None:
     """The literal that fills this node, if one does."""
-    while node.op == "broadcast":
+    while isinstance(node.op, Broadcast):
         node = node.inputs[0]
-    return node.attrs["value"] if node.op == "scalar" and is_static(node.attrs.values()) else None
+    return node.op.value if isinstance(node.op, Scalar) and not isinstance(node.op.value, Formula) else None
 
 
-def is_zero(node: Node) -> bool:
-    return _fill(node) == 0
+def _rearranged_fill(node: Node) -> Node | None:
+    match node:
+        case Node(Reshape() | Transpose() | Slice() | Take() | StopGradient(), (x, *_)) if fill_of(x) is not None:
+            return build.full(node.shape, fill_of(x), node.dtype)
+        case Node(Take(0), (Node(Broadcast(), (Node(Constant(rows)),)) as x, _)) if rows.shape == (1, *x.shape[1:]):
+            return build.broadcast(build.constant(rows[0]), node.shape)
+    return None
 
 
-def _repeated_row(node: Node) -> Node | None:
-    """The row that a table of floats repeats whatever the counts, like the zero positions that adapters pass."""
-    if node.sources != {"counts"} or node.dtype != FLOAT or is_static(node.shape[:1]) or not is_static(node.shape[1:]):
+def _identity(node: Node) -> Node | None:
+    match node:
+        case Node(Elementwise("add" | "subtract"), (x, other)) if x.shape == node.shape and fill_of(other) == 0:
+            return x
+        case Node(Elementwise("add"), (other, x)) if x.shape == node.shape and fill_of(other) == 0:
+            return x
+        case Node(Elementwise("multiply" | "divide"), (x, other)) if x.shape == node.shape and fill_of(other) == 1:
+            return x
+    return None
+
+
+def _double_reshape(node: Node) -> Node | None:
+    match node:
+        case Node(Reshape(), (Node(Reshape(), (x,)),)):
+            return build.reshape(x, node.shape)
+    return None
+
+
+def _part_of_a_join(node: Node) -> Node | None:
+    """A part that is cut out again no longer seems to depend on the others."""
+    match node:
+        case Node(Slice(axis, int(start), 1), (Node(Concat(joined), parts) as whole,)) if axis == joined:
+            if is_static([whole.shape[axis]]):
+                starts = accumulate((part.shape[axis] for part in parts), initial=0)
+                return next(
+                    (x for x, at in zip(parts, starts, strict=False) if (at, x.shape) == (start, node.shape)), None
+                )
+    return None
+
+
+def _constant(node: Node) -> Node | None:
+    return build.constant(value_of(node)) if node.inputs and not node.sources and fill_of(node) is None else None
+
+
+def _same_in_every_row(node: Node) -> Node | None:
+    """Such as what follows from the zero positions that adapters pass."""
+    match node:
+        case Node(Broadcast(), (Node(Constant() | Scalar()),)) | Node(_, ()):
+            return None
+    if (
+        is_static(node.shape[:1])
+        or not is_static(node.shape[1:])
+        or node.sources != {"counts"}
+        or node.domain != Domain()
+    ):
         return None
-    rows = np.concatenate([evaluate(node, NUMPY, counts, {}) for counts in (_FEW, _MORE)])
-    return build.constant(rows[0]) if len(rows) and (rows == rows[0]).all() else None
+    row = evaluate(node, NUMPY, Counts(1, 1, 1), {})[:1]
+    if row.size == 1 and node.dtype != FLOAT:
+        return build.full(node.shape, row.item(), node.dtype)
+    return build.broadcast(build.constant(row), node.shape) if len(row) else None
+
+
+def _own_entries(node: Node) -> Node | None:
+    """x[arange(atoms), k] is a slice."""
+    match node:
+        case Node(Take(0), (x, index)) if index.shape == (ATOMS,) == node.shape:
+            offset: float | None = 0
+            if index.op == Elementwise("add"):
+                index, offset = index.inputs[0], fill_of(index.inputs[1])
+            width: float | None = 1
+            if index.op == Elementwise("multiply"):
+                index, width = index.inputs[0], fill_of(index.inputs[1])
+            if index.op != Iota() or not (isinstance(offset, int) and isinstance(width, int)):
+                return None
+            if 0 <= offset < width and x.shape == (Formula(((width, (1, 0, 0)),)),):
+                return build.reshape(build.section(build.reshape(x, (ATOMS, width)), 1, offset, 1), (ATOMS,))
+    return None

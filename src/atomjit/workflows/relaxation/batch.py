@@ -12,6 +12,7 @@ from ase.units import GPa
 from scipy import sparse
 
 from atomjit.structures.contacts import close_contact
+from atomjit.structures.skin import within_skin
 from atomjit.structures.validation import ignored_charge
 from atomjit.support.errors import StructureError, TooLargeError
 from atomjit.workflows.relaxation.cell_filter import LARGEST_LOG_STRAIN, Geometry, forces_on_coordinates, geometry_at
@@ -150,11 +151,11 @@ class Batch:
         return reasons
 
     def _refresh_neighbours(self, geometry: Geometry) -> dict[int, str]:
-        """Search again wherever `Graph.covers` would say no. This is its test, on the whole batch at once."""
+        """Search again wherever a list no longer serves, testing the whole batch at once."""
         rows, cutoff, skin = self.rows, self.jobs[0].graph.cutoff, self.jobs[0].graph.skin
         moves = np.einsum("rij,rj->ri", geometry.deformation[rows.owner], self.coordinates - self.searched_at)
         stretch = np.linalg.svd(geometry.deformation @ self.undo_searched_strain, compute_uv=False)[:, -1]
-        stale = 2 * rows.longest(moves * rows.is_atom[:, None]) > stretch * (cutoff + skin) - cutoff
+        stale = ~within_skin(rows.longest(moves * rows.is_atom[:, None]), stretch, cutoff, skin)
         reasons = {}
         for index in np.flatnonzero(stale).tolist():
             try:
