@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
 
-.PHONY: run test test-all lint bench bench-gpu
+.PHONY: run test test-all test-lowest lint bench bench-gpu
 
 run: .venv/installed
 	$(BIN)/python examples/relax_crystal.py
@@ -13,8 +13,13 @@ PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest --num
 test: .venv/installed-dev .venv-mace/installed
 	$(PYTEST) -m "not slow"
 
-test-all: .venv/installed-dev .venv-mace/installed
+test-all: .venv/installed-dev .venv-mace/installed test-lowest
 	$(PYTEST)
+
+# The tests that need neither torch nor a peer, with each dependency at the floor that pyproject.toml declares.
+test-lowest: .venv-lowest/installed
+	.venv-lowest/bin/python -m pytest tests/test_light_core.py tests/structures tests/support tests/files \
+		--ignore tests/files/test_checked_formats.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -45,4 +50,13 @@ SITE := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 	$(PYTHON) -m venv .venv-mace
 	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" > "$$(.venv-mace/bin/python $(SITE))/main.pth"
 	.venv-mace/bin/python $(INSTALL) --no-warn-conflicts mace-torch
+	touch $@
+
+FLOORS := -c 'import tomllib; print(*(line.replace(">=", "==") for line in \
+	tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"]), sep="\n")'
+.venv-lowest/installed: pyproject.toml
+	$(PYTHON) -m venv --clear .venv-lowest
+	$(PYTHON) $(FLOORS) > .venv-lowest/floors.txt
+	.venv-lowest/bin/python -m pip install --quiet --constraint .venv-lowest/floors.txt --editable . \
+		httpx hypothesis pytest pytest-timeout
 	touch $@

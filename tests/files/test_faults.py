@@ -92,6 +92,7 @@ def test_unchecked_format_gets_one_note_for_all_its_frames(tmp_path):
 
 
 def test_trajectories_that_ipi_writes_hold_the_structure_it_started_from(tmp_path):
+    pytest.importorskip("ipi")
     start = bulk("SiC", "wurtzite", a=3.1, c=5.0)
     start.write(tmp_path / "start.xyz")
     outputs = """

@@ -27,7 +27,10 @@ def test_a_buffer_changes_the_fingerprint_and_another_graph_of_the_same_function
 
 def test_fingerprints_stay_the_same_in_every_release(sevennet):
     export = load(Path(__file__).parents[1] / "fixtures" / "format-1.atomjit")
-    assert (export.fingerprint, sevennet.fingerprint) == ("6effb44f50867064b4282c873598b0ee", "6423c1dfd5eec384f3df008ceff2baee")
+    assert (export.fingerprint, sevennet.fingerprint) == (
+        "6effb44f50867064b4282c873598b0ee",
+        "6423c1dfd5eec384f3df008ceff2baee",
+    )
     assert fingerprint_of(replace(read_program("sevennet-0"), name="copy", probes=())) == sevennet.fingerprint
 
 

@@ -97,6 +97,7 @@ class _Layout:
         operands = [x.map(lambda a: np.broadcast_to(a, single).ravel()) for x in operands]
         owners = np.stack([self.blocks.owner(x.index) for x in operands])
         kinds, kind_of = np.unique(owners, axis=1, return_inverse=True)
+        kind_of = kind_of.ravel()  # NumPy 2.0.0 gives it a second axis
         if kinds.shape[1] > _MOST_PIECES:
             return None
         index, scale = np.empty(len(kind_of), int), np.empty(len(kind_of))
