@@ -11,7 +11,7 @@ from atomjit.models.load import load
 from atomjit.potential.engine import Batch
 from atomjit.potential.potential import Potential, engine_of, with_settings
 from atomjit.structures.result import Result
-from atomjit.support.errors import StructureError
+from atomjit.support.errors import ModelError, StructureError
 
 
 class JaxCalculator(ModelCalculator):
@@ -19,6 +19,7 @@ class JaxCalculator(ModelCalculator):
 
     Args:
         model: a name from `atomjit models`, the path of a checkpoint or an export, or a `Potential`.
+        head: which head or modality to use, for a checkpoint that has several.
         dtype: "float32" or "float64".
         kernel: "auto", "fused" (or an error) or "xla".
         device: "cpu", "cuda", "cuda:N", a torch device or a JAX device.
@@ -30,13 +31,19 @@ class JaxCalculator(ModelCalculator):
         self,
         model: str | os.PathLike[str] | Potential = DEFAULT_MODEL,
         *,
+        head: str | None = None,
         dtype: Any = None,
         kernel: str | None = None,
         device: Any = None,
     ) -> None:
         options = {"dtype": dtype, "kernel": kernel, "device": device}
         options = {name: value for name, value in options.items() if value is not None}
-        potential = with_settings(model, **options) if isinstance(model, Potential) else load(model, **options)
+        if not isinstance(model, Potential):
+            potential = load(model, head=head, **options)
+        elif head is None:
+            potential = with_settings(model, **options)
+        else:
+            raise ModelError(f"The head of {model.name} was chosen when it was loaded. Leave out head={head!r}.")
         super().__init__(potential.name, {})
         self.potential = potential
 

@@ -23,6 +23,9 @@ def add_model_option(parser: argparse.ArgumentParser) -> None:
 def add_compute_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--head", help="which head or modality, for a checkpoint that has several")
     parser.add_argument("--dtype", choices=["float32", "float64"], default="float32")
+    parser.add_argument(
+        "--kernel", choices=["auto", "fused", "xla"], default="auto", help="fused kernels, or plain XLA (default: auto)"
+    )
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: JAX's default device)")
     parser.add_argument("--threads", type=positive_int, help="CPU threads (default: every core)")
 
@@ -31,4 +34,4 @@ def load_model(model: str, arguments: argparse.Namespace) -> "Potential":
     configure_process(arguments.threads)
     from atomjit.models.load import load  # imports JAX, which `--help` should not wait for
 
-    return load(model, head=arguments.head, dtype=arguments.dtype, device=arguments.device)
+    return load(model, head=arguments.head, dtype=arguments.dtype, kernel=arguments.kernel, device=arguments.device)

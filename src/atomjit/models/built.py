@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
+from ase.calculators.calculator import BaseCalculator
 from ase.data import chemical_symbols
 
 from atomjit.support.errors import ModelError
@@ -12,16 +12,17 @@ from atomjit.support.errors import ModelError
 
 @dataclass(frozen=True)
 class BuiltModel:
-    """The arguments of `convert`."""
+    """The arguments of `convert`, and the calculator that the result must agree with."""
 
     module: torch.nn.Module
     cutoff: float  # Å
     elements: tuple[str, ...]
-    forward: Callable[[Any, Any], torch.Tensor] | None = None
+    calculator: Callable[[], BaseCalculator]  # makes the authors' own, for the same head
 
 
 def symbols_of(numbers: Sequence[int]) -> tuple[str, ...]:
-    return tuple(chemical_symbols[number] for number in sorted(numbers))
+    """Without number 0, ASE's dummy "X", which fills the first row of some models' tables."""
+    return tuple(chemical_symbols[number] for number in sorted(numbers) if number)
 
 
 def species_table(numbers: Sequence[int]) -> torch.Tensor:

@@ -1,9 +1,14 @@
 """The process in which `load` captures a checkpoint. Its arguments are those of `main`."""
 
 import sys
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
+from atomjit.models.authors import compare_with_authors
+from atomjit.models.families import FAMILIES, Family
+from atomjit.models.packages import find_package, missing_package
+from atomjit.program.program import Program
 from atomjit.program.storage import save_program
 from atomjit.support.errors import AtomjitError
 
@@ -11,15 +16,27 @@ from atomjit.support.errors import AtomjitError
 def main(output: str, family: str, path: str, name: str, head: str | None = None) -> int:
     """Write the program to `output`, or the class and message of a refusal beside it."""
     try:
-        built = import_module(f"atomjit.models.{family}").build(Path(path), head)
-        from atomjit.interop.convert import capture  # after the checkpoint is known to be good
-
-        program = capture(built.module, cutoff=built.cutoff, elements=built.elements, forward=built.forward, name=name)
-        save_program(program, output)
+        save_program(checked_program(FAMILIES[family], Path(path), name, head), output)
     except AtomjitError as error:
         Path(output).with_suffix(".error").write_text(f"{type(error).__name__}\n{error}", "utf-8", "surrogateescape")
         return 1
     return 0
+
+
+def checked_program(family: Family, path: Path, name: str, head: str | None) -> Program:
+    try:
+        adapter = import_module(f"atomjit.models.{family.name}")
+    except ModuleNotFoundError as error:  # a dependency of a requirement
+        raise missing_package(family, f"Converting {name}", str(error.name)) from error
+    built = adapter.build(path, head)
+    from atomjit.interop.convert import capture  # after the checkpoint is known to be good
+
+    program = capture(built.module, cutoff=built.cutoff, elements=built.elements, name=name)
+    if package := find_package(family, family.authors):
+        note = compare_with_authors(program, built.calculator, f"{family.authors} {package.version}")
+    else:
+        note = f"Not compared with its authors' calculator, because {family.authors} was not installed"
+    return replace(program, notes=(*program.notes, note))
 
 
 if __name__ == "__main__":

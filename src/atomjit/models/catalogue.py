@@ -1,34 +1,87 @@
-"""The published models that can be loaded by name."""
+"""The published models that can be loaded by name. Addresses and licences are those in the authors' packages."""
 
-from dataclasses import dataclass
+import os
+import re
+from dataclasses import dataclass, replace
+
+from atomjit.models.families import MACE, NEQUIX, SEVENNET, Family
 
 DEFAULT_MODEL = "sevennet-0"
 NEQUIX_URL = "https://github.com/atomicarchitects/nequix/raw/9c852a9c4cce69ae5e75bc5a2cf670be21ff8c28/models/"
+_SEVENNET_URL = "https://github.com/MDIL-SNU/SevenNet/releases/download/"
+_MACE_MP_URL = "https://github.com/ACEsuit/mace-mp/releases/download/"
+_MACE_FOUNDATIONS_URL = "https://github.com/ACEsuit/mace-foundations/releases/download/"
+_MACE_OFF_URL = "https://raw.githubusercontent.com/ACEsuit/mace-off/main/mace_off23/"
+_ASL = "the Academic Software License, which forbids commercial use (https://github.com/gabor1/ASL)"
 
 
 @dataclass(frozen=True)
 class NamedModel:
+    """A hash, a cutoff or the elements are None where only the checkpoint itself could tell."""
+
     name: str
-    sha256: str  # of the published checkpoint
-    cutoff: float  # Å
+    family: Family
+    sha256: str | None  # of the published checkpoint
+    cutoff: float | None  # Å
     training_data: str
     licence: str
     citation: str
-    url: str | None = None  # where the checkpoint is downloaded from, or
-    in_sevenn: str | None = None  # where it lies inside the sevenn package
-    elements: str = "H to Bi and Ac to Pu"
+    url: str | None = None  # where the checkpoint is downloaded from
+    in_package: str | None = None  # where the authors' package ships it or downloads it to, under site-packages
+    in_cache: str | None = None  # where that package downloads it to, under ~/.cache
+    elements: str | None = "H to Bi and Ac to Pu"
+
+    @property
+    def commercial(self) -> bool:
+        return self.licence != _ASL
 
 
-def _sevennet(name: str, file: str, sha256: str) -> NamedModel:
+def _sevennet(name: str, file: str, training_data: str, sha256: str | None) -> NamedModel:
     citation = "Park, Kim, Hwang and Han, J. Chem. Theory Comput. 20, 4857 (2024)"
-    return NamedModel(name, sha256, 5.0, "MPtrj", "MIT", citation, in_sevenn=f"pretrained_potentials/{file}")
+    if "-mf-" in name:
+        citation += "; Kim and others, J. Am. Chem. Soc. 147, 1042 (2024)"
+    if "-omni" in name:
+        citation += "; Kim and others, Nat. Commun. 17, 3432 (2026)"
+    in_package = f"sevenn/pretrained_potentials/{file}"
+    return NamedModel(name, SEVENNET, sha256, 5.0, training_data, "MIT", citation, in_package=in_package)
+
+
+def _sevennet_download(variant: str, release: str, training_data: str, cutoff: float | None = None) -> NamedModel:
+    file = f"checkpoint_sevennet_{variant.lower()}.pth"
+    model = _sevennet(
+        f"sevennet-{variant.lower().replace('_', '-')}", f"SevenNet_{variant}/{file}", training_data, None
+    )
+    url, in_cache = f"{_SEVENNET_URL}{release}/{file}", f"sevennet/SevenNet_{variant}/{file}"
+    return replace(model, cutoff=cutoff, url=url, in_cache=in_cache, elements=None)
 
 
 def _nequix(name: str, training_data: str, sha256: str) -> NamedModel:
     citation = "Koker, Kotak and Smidt, arXiv:2508.16067"
     if name != "nequix-mp-1":
         citation += "; Koker, Gangan, Kotak, Marian and Smidt, arXiv:2601.07742"
-    return NamedModel(name, sha256, 6.0, training_data, "CC-BY-4.0", citation, url=f"{NEQUIX_URL}{name}.nqx")
+    return NamedModel(name, NEQUIX, sha256, 6.0, training_data, "CC-BY-4.0", citation, url=f"{NEQUIX_URL}{name}.nqx")
+
+
+def _mace(name: str, url: str, cutoff: float | None, training_data: str = "MPtrj", licence: str = "MIT") -> NamedModel:
+    citation = "Batatia and others, arXiv:2401.00096"
+    in_cache = "mace/" + re.sub(r"\W", "", url.rpartition("/")[2])
+    return NamedModel(name, MACE, None, cutoff, training_data, licence, citation, url=url, in_cache=in_cache)
+
+
+def _mace_mp(
+    name: str, file: str, cutoff: float | None, training_data: str = "MPtrj", licence: str = "MIT"
+) -> NamedModel:
+    return _mace(name, _MACE_MP_URL + file, cutoff, training_data, licence)
+
+
+def _mace_foundation(name: str, file: str, cutoff: float | None, training_data: str) -> NamedModel:
+    return _mace(name, _MACE_FOUNDATIONS_URL + file, cutoff, training_data, _ASL)
+
+
+def _mace_off(name: str, size: str) -> NamedModel:
+    file = f"MACE-OFF23_{size}.model"
+    model = _mace(name, _MACE_OFF_URL + file, None, "SPICE", _ASL)
+    return replace(model, citation="Kovács and others, arXiv:2312.15211", in_cache=f"mace/{file}", elements=None)
 
 
 CATALOGUE = {
@@ -37,13 +90,32 @@ CATALOGUE = {
         _sevennet(
             "sevennet-0",
             "SevenNet_0__11Jul2024/checkpoint_sevennet_0.pth",
+            "MPtrj",
             "7052cb42b7b3be42b40b97fa0d21077a48c54b5548948fc4dcf346629f813c36",
+        ),
+        _sevennet(
+            "sevennet-0_22may2024",
+            "SevenNet_0__22May2024/checkpoint_sevennet_0.pth",
+            "MPtrj",
+            "5d389fafd512e6ae2830d74d0b66ffc49a55d3832653ff8e7bf7f1343013c1d1",
         ),
         _sevennet(
             "sevennet-l3i5",
             "SevenNet_l3i5/checkpoint_l3i5.pth",
+            "MPtrj",
             "a7ff190d41efe5b8317a03d20a468e4036a1a3e64e0b14fdbab64ac3f4bfc09d",
         ),
+        _sevennet(
+            "sevennet-mf-0",
+            "SevenNet_MF_0/checkpoint_sevennet_mf_0.pth",
+            "The Materials Project's PBE and r2SCAN relaxations",
+            "81791329b37d445f46b531578c182c41792d98c7814222c9e5dde276402225fd",
+        ),
+        _sevennet_download("MF_ompa", "v0.11.0.cp", "MPtrj, sAlex and OMat24", 6.0),
+        _sevennet_download("omat", "v0.11.0.cp", "OMat24"),
+        _sevennet_download("omni", "v0.12.0.cp", "15 open data sets"),
+        _sevennet_download("omni_i8", "v0.12.1.cp", "15 open data sets"),
+        _sevennet_download("omni_i12", "v0.12.1.cp", "15 open data sets"),
         _nequix("nequix-mp-1", "MPtrj", "1647af8e627e1afa11e2bfadeab0797326513a521afd7dd01606a96f56783eee"),
         _nequix(
             "nequix-mp-1-pft",
@@ -66,5 +138,39 @@ CATALOGUE = {
             "OMat24, sAlex, MPtrj and MDR Phonon",
             "4ce693d68886512aab50c84ea2400efd68163e11155f7c7babe98e695177e809",
         ),
+        _mace_mp("mace-mp-0-small", "mace_mp_0/2023-12-10-mace-128-L0_energy_epoch-249.model", 6.0),
+        _mace_mp("mace-mp-0", "mace_mp_0/2023-12-03-mace-128-L1_epoch-199.model", 6.0),
+        _mace_mp("mace-mp-0-large", "mace_mp_0/MACE_MPtrj_2022.9.model", None),
+        _mace_mp("mace-mp-0b-small", "mace_mp_0b/mace_agnesi_small.model", 6.0),
+        _mace_mp("mace-mp-0b", "mace_mp_0b/mace_agnesi_medium.model", 6.0),
+        _mace_mp("mace-mp-0b2-small", "mace_mp_0b2/mace-small-density-agnesi-stress.model", 5.0),
+        _mace_mp("mace-mp-0b2", "mace_mp_0b2/mace-medium-density-agnesi-stress.model", 5.0),
+        _mace_mp("mace-mp-0b2-large", "mace_mp_0b2/mace-large-density-agnesi-stress.model", 5.0),
+        _mace_mp("mace-mp-0b3", "mace_mp_0b3/mace-mp-0b3-medium.model", 6.0),
+        _mace_mp("mace-mpa-0", "mace_mpa_0/mace-mpa-0-medium.model", None, "MPtrj and sAlex"),
+        _mace_mp("mace-omat-0-small", "mace_omat_0/mace-omat-0-small.model", 6.0, "OMat24", _ASL),
+        _mace_mp("mace-omat-0", "mace_omat_0/mace-omat-0-medium.model", 6.0, "OMat24", _ASL),
+        _mace_foundation("mace-matpes-pbe-0", "mace_matpes_0/MACE-matpes-pbe-omat-ft.model", None, "MatPES (PBE)"),
+        _mace_foundation(
+            "mace-matpes-r2scan-0", "mace_matpes_0/MACE-matpes-r2scan-omat-ft.model", None, "MatPES (r2SCAN)"
+        ),
+        _mace_foundation("mace-mh-0", "mace_mh_1/mace-mh-0.model", None, "OMat24, OMol, OC20 and MatPES"),
+        _mace_foundation("mace-mh-1", "mace_mh_1/mace-mh-1.model", 6.0, "OMat24, OMol, OC20 and MatPES"),
+        _mace_off("mace-off23-small", "small"),
+        _mace_off("mace-off23", "medium"),
+        _mace_off("mace-off23-large", "large"),
     )
 }
+
+
+def usual_spelling(name: str) -> str:
+    """Without what the authors' packages also accept: capitals, "7net", and the default size or date."""
+    name = re.sub(r"^7net", "sevennet", name.lower())
+    return re.sub(r"^(mace-.*)-medium$|^(sevennet-0)_11july?2024$", r"\1\2", name)
+
+
+def named(model: str | os.PathLike[str]) -> NamedModel | None:
+    """The entry that a string names. Only its usual spelling comes before a file of that name."""
+    if not isinstance(model, str):
+        return None
+    return CATALOGUE.get(model if os.path.isfile(model) else usual_spelling(model))

@@ -1,25 +1,12 @@
 """Telling model files apart without importing torch or running anything in them."""
 
 import zipfile
-from dataclasses import dataclass
 from pathlib import Path
 
+from atomjit.models.families import MACE, NEQUIP, NEQUIX, SEVENNET, Family
 from atomjit.support.errors import ModelError
 
-_KNOWN = "a Nequix .nqx or .pt, a SevenNet .pth, a MACE .model or an .atomjit export"
-
-
-@dataclass(frozen=True)
-class Family:
-    module: str  # under atomjit.models; it has build(path, head)
-    extra: str  # that installs `packages`
-    packages: dict[str, str]  # import name to distribution; their versions shape a conversion
-
-
-_TORCH = {"torch": "torch", "torch_geometric": "torch-geometric", "e3nn": "e3nn"}
-NEQUIX = Family("nequix", "torch", _TORCH)
-SEVENNET = Family("sevennet", "sevennet", {"sevenn": "sevenn", **_TORCH})
-MACE = Family("mace", "mace", {"mace": "mace-torch", **_TORCH})
+_KNOWN = "a Nequix .nqx or .pt, a SevenNet .pth, a MACE .model, a NequIP .nequip.zip or an .atomjit export"
 
 
 def family_of(path: Path) -> Family | None:
@@ -41,6 +28,13 @@ def family_of(path: Path) -> Family | None:
     raise ModelError(f"{path} is not a model that atomjit can load. Give {_KNOWN}.")
 
 
+def require_consent(family: Family, path: Path) -> None:
+    """The suffix is the user's consent: a file under any other cannot run code."""
+    suffix = family.suffixes[0]
+    if family.runs_code and not path.name.lower().endswith(suffix):
+        raise ModelError(f"{path} is a pickle, which runs code. If you trust it, rename it to end in {suffix}.")
+
+
 def _family_of_archive(path: Path) -> Family:
     try:
         with zipfile.ZipFile(path) as archive:
@@ -48,15 +42,15 @@ def _family_of_archive(path: Path) -> Family:
             pickled = archive.read(members["data.pkl"]) if "data.pkl" in members else b""
     except zipfile.BadZipFile as error:
         raise damaged(path) from error
+    if "model/package_metadata.txt" in members:
+        return NEQUIP
     if "constants.pkl" in members:
         raise ModelError(
             f"{path} is a compiled (TorchScript) model. Give the file it was compiled from: "
-            "SevenNet's checkpoint_*.pth, or the MACE .model without 'compiled' or 'lammps' in its name."
+            "SevenNet's checkpoint_*.pth, NequIP's .nequip.zip, or the MACE .model without 'compiled' or 'lammps' in "
+            "its name."
         )
     if b"mace.modules.models" in pickled or b"mace.modules.extensions" in pickled:
-        # The suffix is the user's consent: no other kind of file can run code.
-        if path.suffix.lower() != ".model":
-            raise ModelError(f"{path} is a MACE pickle, which runs code. If you trust it, rename it to end in .model.")
         return MACE
     if b"model_state_dict" in pickled:
         return SEVENNET

@@ -5,13 +5,14 @@ import os
 import subprocess
 import sys
 import tempfile
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from atomjit.models.catalogue import CATALOGUE
-from atomjit.models.formats import Family, family_of
+from atomjit.models.catalogue import NamedModel, named
+from atomjit.models.families import Family
+from atomjit.models.formats import family_of, require_consent
 from atomjit.models.locate import locate, sha256_of
+from atomjit.models.packages import require_packages, search_path
 from atomjit.potential.potential import Potential, build_potential
 from atomjit.potential.settings import Settings
 from atomjit.program.program import Program
@@ -19,7 +20,6 @@ from atomjit.program.storage import load_program
 from atomjit.support import errors
 from atomjit.support.cache import cached, source_version
 from atomjit.support.errors import ConversionError, ModelError
-from atomjit.support.extras import require
 
 
 def load(
@@ -34,7 +34,8 @@ def load(
 
     Args:
         model: a name from `atomjit models`, or the path of a Nequix `.nqx` or `.pt`, a SevenNet `.pth`, a MACE
-            `.model` or an `.atomjit` file. A MACE model is a pickle and runs code: load only one that you trust.
+            `.model`, a NequIP `.nequip.zip` or an `.atomjit` file. MACE's and NequIP's files run code: load only
+            those that you trust.
         head: which head or modality to use, for a checkpoint that has several.
         dtype: "float32" or "float64".
         kernel: "auto", "fused" (or an error) or "xla".
@@ -53,17 +54,36 @@ def load(
 def read_program(model: str | os.PathLike[str], head: str | None = None) -> Program:
     """The captured graph of a model, under its name or its file's stem."""
     path = locate(model)
-    name = model if isinstance(model, str) and model in CATALOGUE else path.stem
+    if entry := named(model):
+        return _read_named(entry, path, head)
     family = family_of(path)
     if family is not None:
+        require_consent(family, path)
+        name = path.stem.removesuffix(f".{family.name}")
         return dataclasses.replace(load_program(_converted(family, path, head, name)), name=name)
     if head is not None:
         raise ModelError(f"{path} is an export, whose head was chosen when it was made. Leave out head={head!r}.")
-    return dataclasses.replace(load_program(path), name=name)
+    return dataclasses.replace(load_program(path), name=path.stem)
+
+
+def _read_named(model: NamedModel, path: Path, head: str | None) -> Program:
+    notes = []
+    if not model.commercial:
+        notes.append(terms := f"{model.name} is licensed under {model.licence}")
+        cached("programs", terms, lambda: _announce(terms))  # so it is said once
+    if model.sha256 is None:
+        notes.append(f"No hash is known for the published {model.name}. These weights have SHA-256 {sha256_of(path)}")
+    program = load_program(_converted(model.family, path, head, model.name))
+    return dataclasses.replace(program, name=model.name, notes=(*program.notes, *notes))
+
+
+def _announce(text: str) -> bytes:
+    print(f"atomjit: {text}", file=sys.stderr)
+    return text.encode()
 
 
 def _converted(family: Family, path: Path, head: str | None, name: str) -> bytes:
-    require(family.extra, f"Converting {name}", *family.packages)
+    versions = require_packages(family, f"Converting {name}")
     weights = sha256_of(path)
 
     def convert() -> bytes:
@@ -73,17 +93,18 @@ def _converted(family: Family, path: Path, head: str | None, name: str) -> bytes
             raise ModelError(f"{path} changed while it was read. Copy it away from the running training, and retry.")
         return program
 
-    versions = [version(distribution) for distribution in family.packages.values()]
     return cached("programs", repr((weights, head, versions, source_version())), convert)
 
 
 def _capture_apart(family: Family, path: Path, head: str | None, name: str) -> bytes:
     """Capture in another process, because importing a model's package changes global state and holds on to memory."""
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "CUDA_VISIBLE_DEVICES": ""}
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(search_path(family))}
+    environment |= {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
+    environment["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # an authors' calculator in JAX runs only once
     environment["OMP_WAIT_POLICY"] = "passive"  # torch's threads otherwise spin, and crawl on a busy machine
     with tempfile.TemporaryDirectory(prefix="atomjit-") as folder:
         output = Path(folder, "program")
-        arguments = [str(output), family.module, str(path), name, *([] if head is None else [head])]
+        arguments = [str(output), family.name, str(path), name, *([] if head is None else [head])]
         command = [sys.executable, "-P", "-m", "atomjit.models.capture_process", *arguments]
         process = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True)
         if process.returncode == 0:

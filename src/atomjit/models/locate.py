@@ -4,25 +4,27 @@ import difflib
 import errno
 import hashlib
 import os
-from importlib.metadata import distribution
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
-from atomjit.models.catalogue import CATALOGUE, NamedModel
+from atomjit.models.catalogue import CATALOGUE, NamedModel, named, usual_spelling
+from atomjit.models.formats import family_of
+from atomjit.models.packages import find_package, require_packages
 from atomjit.support.cache import cache_folder, scratch_folder
 from atomjit.support.errors import ModelError
-from atomjit.support.extras import require
 
 
 def locate(model: str | os.PathLike[str]) -> Path:
-    """A string in the catalogue is a name. Anything else is a path."""
-    if isinstance(model, str) and model in CATALOGUE:
-        return _locate_named(CATALOGUE[model])
+    """A string that the catalogue knows is a name. Anything else is a path."""
+    if entry := named(model):
+        return _locate_named(entry)
     path = Path(os.path.expanduser(model))
     if os.path.isfile(path):
         return path
     if os.path.isdir(path) and str(model):
         raise ModelError(f"{path} is a folder. Give the model file inside it.")
-    close = difflib.get_close_matches(str(model).lower().replace("7net", "sevennet"), CATALOGUE, n=1, cutoff=0.8)
+    close = difflib.get_close_matches(usual_spelling(str(model)), CATALOGUE, n=1, cutoff=0.8)
     hint = f" Did you mean {close[0]}?" if close else ""
     raise ModelError(f"There is no model or file named {str(model)!r}.{hint} The names are {', '.join(CATALOGUE)}.")
 
@@ -33,38 +35,61 @@ def sha256_of(path: Path) -> str:
 
 
 def _locate_named(model: NamedModel) -> Path:
-    if model.in_sevenn is not None:
-        require("sevennet", model.name, "sevenn")
-        return _published(model, Path(str(distribution("sevenn").locate_file(f"sevenn/{model.in_sevenn}"))))
+    require_packages(model.family, model.name)  # before the wait for a download, not after it
+    for path in filter(os.path.isfile, _given(model)):
+        # Only the published form has a hash; the user converted any other.
+        if path.name.endswith(model.family.suffixes[0]) and (fault := _fault(model, path)):
+            remedy = f"Download it again from {model.url}" if model.url else f"Reinstall {model.family.authors}"
+            raise ModelError(
+                f"{path} is not the published {model.name}: {fault}. {remedy}, or, if the weights were changed on "
+                "purpose, load the file by its path."
+            )
+        return path
+    if model.url is None:
+        raise ModelError(f"The installed {model.family.authors} lacks the weights of {model.name}. Reinstall it.")
+    ours = cache_folder("downloads") / (model.name + model.family.suffixes[0])
+    for path in filter(os.path.isfile, (ours, *_authors_downloads(model))):
+        if not _fault(model, path):
+            return path
+    return _download(model, model.url, ours)
+
+
+def _given(model: NamedModel) -> Iterator[Path]:
+    """Where the user, or the authors' package, may have put the checkpoint."""
     if folder := os.environ.get("ATOMJIT_MODELS"):
-        path = Path(folder).expanduser() / f"{model.name}.nqx"
-        if path.is_file():
-            return _published(model, path)
-        if path.with_suffix(".pt").is_file():  # converted by the user, so no hash is known
-            return path.with_suffix(".pt")
-    return _download(model)
+        names = [model.name + suffix for suffix in model.family.suffixes]
+        names += [model.url.rpartition("/")[2]] if model.url else []
+        yield from (Path(folder).expanduser() / name for name in names)
+    if model.in_package and (package := find_package(model.family, model.family.authors)):
+        yield Path(str(package.locate_file(model.in_package)))
 
 
-def _published(model: NamedModel, path: Path) -> Path:
-    """A name stands for one set of weights, wherever the file came from."""
-    if sha256_of(path) != model.sha256:
-        remedy = f"Download it again from {model.url}" if model.url else "Reinstall sevenn"
-        raise ModelError(
-            f"{path} is not the published {model.name}: its SHA-256 differs. {remedy}, or, if the weights were "
-            "changed on purpose, load the file by its path."
-        )
-    return path
+def _authors_downloads(model: NamedModel) -> list[Path]:
+    caches = filter(None, [os.environ.get("XDG_CACHE_HOME"), os.path.expanduser("~/.cache")])
+    return [Path(cache, model.in_cache) for cache in caches] if model.in_cache else []
 
 
-def _download(model: NamedModel) -> Path:
-    path = cache_folder("downloads") / f"{model.name}.nqx"
-    if path.is_file() and sha256_of(path) == model.sha256:
-        return path  # spares a warm start the import of pooch
-    require("torch", model.name, "torch")  # before the wait, not after it
-    import pooch
+def _fault(model: NamedModel, path: Path) -> str | None:
+    """A name stands for one set of weights. Where their hash is not known, only the kind of file can be checked."""
+    if model.sha256:
+        return None if sha256_of(path) == model.sha256 else "its SHA-256 is not the published one"
+    try:
+        whole = family_of(path) == model.family
+    except ModelError:
+        whole = False
+    return None if whole else f"it is not a whole {model.family.name} checkpoint"
+
+
+def _download(model: NamedModel, url: str, path: Path) -> Path:
+    import pooch  # here, to spare a warm start the import
 
     def retrieve(folder: Path) -> Path:
-        return Path(pooch.retrieve(model.url, f"sha256:{model.sha256}", path.name, folder, progressbar=True))
+        with tempfile.TemporaryDirectory(dir=folder) as temporary:
+            partial = Path(temporary, path.name)
+            pooch.HTTPDownloader(progressbar=True)(url, str(partial), None)
+            if fault := _fault(model, partial):
+                raise OSError(fault)
+            return partial.replace(folder / path.name)
 
     try:
         try:
@@ -73,9 +98,8 @@ def _download(model: NamedModel) -> Path:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.ENOENT):  # the cache is full, or was deleted
                 raise
             return retrieve(scratch_folder())
-    except (OSError, ValueError) as error:  # ValueError is pooch's for a wrong hash
-        cause = "its SHA-256 is not the published one" if "SHA256" in str(error) else error
+    except OSError as error:
         raise ModelError(
-            f"Could not download {model.name}: {cause}. Fetch {model.url} on another machine, and save it as "
+            f"Could not download {model.name}: {error}. Fetch {url} on another machine, and save it as "
             f"{path}, or in a folder that the variable ATOMJIT_MODELS names."
         ) from error

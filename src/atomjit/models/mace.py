@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-import mace  # noqa: F401 (e3nn 0.4 can be imported only after it)
 import torch
+from mace.calculators import MACECalculator
 
 from atomjit.models.built import BuiltModel, choose_head, species_table, symbols_of
 from atomjit.models.locate import locate
@@ -46,7 +46,13 @@ def build(model: str | os.PathLike[str], head: str | None = None) -> BuiltModel:
     path = locate(model)
     network = _read_network(path)
     index = choose_head(path.name, list(getattr(network, "heads", ())), head)
-    return BuiltModel(Mace(network, index).eval(), float(network.r_max), symbols_of(network.atomic_numbers.tolist()))
+
+    def calculator() -> MACECalculator:
+        # Read again, because the adapter changes its model.
+        return MACECalculator(models=_read_network(path), default_dtype="float64", head=head)
+
+    elements = symbols_of(network.atomic_numbers.tolist())
+    return BuiltModel(Mace(network, index).eval(), float(network.r_max), elements, calculator)
 
 
 def _read_network(path: Path) -> Any:
@@ -54,8 +60,9 @@ def _read_network(path: Path) -> Any:
         network = torch.load(path, map_location="cpu", weights_only=False)
     except Exception as error:
         raise ModelError(
-            f"The installed mace-torch cannot open {path} ({type(error).__name__}: {error}). Check that its own "
-            "calculator opens the file on a CPU; 'mace_convert_device' rewrites one that was saved on a GPU."
+            f"The installed mace-torch cannot open {path} ({type(error).__name__}: {error}). Run 'atomjit "
+            "install mace', which mends a clash of versions. If the file was saved on a GPU, rewrite it there with "
+            "'mace_convert_device'."
         ) from error
     # Subclasses add long-range or magnetic terms, which per-atom energies from edges would silently leave out.
     kind = type(network).__name__

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from sevenn import _keys as keys
 from sevenn import checkpoint as sevenn_checkpoint
+from sevenn.calculator import SevenNetCalculator
 
 from atomjit.models.built import BuiltModel, choose_head, species_table, symbols_of
 from atomjit.models.locate import locate
@@ -42,7 +43,20 @@ def build(model: str | os.PathLike[str], head: str | None = None) -> BuiltModel:
     network = _read_network(path)
     modalities = network.modal_map or {}
     modality = choose_head(path.name, sorted(modalities, key=modalities.__getitem__), head)
-    return BuiltModel(SevenNet(network, modality).eval(), float(network.cutoff), symbols_of(network.type_map))
+
+    def calculator() -> SevenNetCalculator:
+        return SevenNetCalculator(network, "model_instance", "cpu", modal=head or next(iter(modalities), None))
+
+    elements = symbols_of(_trained_numbers(network))
+    return BuiltModel(SevenNet(network, modality).eval(), float(network.cutoff), elements, calculator)
+
+
+def _trained_numbers(network: Any) -> list[int]:
+    """A "universal" model has a row for every element. Training leaves the shifts of those it never met at zero."""
+    shifts, rows = network.rescale_atomic_energy.shift, network.type_map
+    if 0 not in rows or shifts.shape[-1] != len(rows) or not shifts.any():
+        return list(rows)
+    return [number for number, row in rows.items() if shifts[..., row].any()]
 
 
 def _read_network(path: Path) -> Any:

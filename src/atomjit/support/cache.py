@@ -90,6 +90,14 @@ def cache_folder(kind: str) -> Path:
         return scratch_folder()
 
 
+def existing_folder(*parts: str) -> Path | None:
+    """A folder under a `cache_folder`, if it is there and nobody else can have written to it. Nothing is created."""
+    with suppress(OSError):
+        if all(_is_private(_root().joinpath(*parts[: depth + 1])) for depth in range(len(parts))):
+            return _root().joinpath(*parts)
+    return None
+
+
 def _intact(entry: Path) -> tuple[Path, bytes] | None:
     with suppress(OSError):
         for path in entry.glob(_HASH):

@@ -2,7 +2,10 @@
 
 import json
 import os
+import shutil
+import tempfile
 from collections.abc import Iterator
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -30,7 +33,7 @@ def build(model: str | os.PathLike[str], head: str | None = None) -> BuiltModel:
     if version("e3nn").startswith("0.4."):
         raise ModelError(
             "Nequix needs e3nn 0.5 or later, whose Clebsch-Gordan signs its weights assume, and this environment has "
-            f"{version('e3nn')}. Run 'atomjit export' in another environment and load the exported file here."
+            f"{version('e3nn')}. Put a later one beside it with: atomjit install nequix"
         )
     with path.open("rb") as file, torch.no_grad():
         network = _empty_network(path, file.readline())
@@ -44,7 +47,17 @@ def build(model: str | os.PathLike[str], head: str | None = None) -> BuiltModel:
                 _fill_from_arrays(network, _arrays(path, file))
         except _Misfit as error:
             raise ModelError(f"The weights in {path} do not fit the settings on its first line: {error}.") from error
-    return BuiltModel(network.eval(), network.architecture.cutoff, symbols_of(network.architecture.numbers))
+    architecture, calculator = network.architecture, partial(_calculator, path, is_archive)
+    return BuiltModel(network.eval(), architecture.cutoff, symbols_of(architecture.numbers), calculator)
+
+
+def _calculator(path: Path, is_archive: bool) -> Any:
+    from nequix.calculator import NequixCalculator
+
+    # It goes by the suffix, and writes a second file beside one that does not suit the back end.
+    backend, name = ("torch", "model.pt") if is_archive else ("jax", "model.nqx")
+    with tempfile.TemporaryDirectory(prefix="atomjit-") as folder:
+        return NequixCalculator(model_path=shutil.copyfile(path, Path(folder, name)), backend=backend, use_kernel=False)
 
 
 def _empty_network(path: Path, header: bytes) -> Nequix:
