@@ -41,6 +41,7 @@ FOREIGN = {
     "half.pth": (saved({"model_state_dict": torch.ones(999)})[:2000], "truncated or damaged"),
     "deployed.pt": (archive({"m/data.pkl": "", "m/constants.pkl": ""}), "compiled"),
     "mace.pth": (archive({"m/data.pkl": "cmace.modules.models\nMACE\n"}), "runs code"),
+    "nequip.zip": (archive({"m/model/package_metadata.txt": ""}), r"runs code.*\.nequip\.zip"),
     "short.atomjit": (b"\x10\0\0", "is damaged"),
 }
 
@@ -114,3 +115,15 @@ def test_a_multi_modal_checkpoint_lists_its_heads(head):
 def test_a_head_is_not_ignored_where_there_is_none(reader, name):
     with pytest.raises(ModelError, match="has no heads"):
         reader.build(locate(name), "PBE")
+
+
+@pytest.mark.parametrize(
+    ("shift", "elements"),
+    [([0, -3.0, 0, -2.0], ("H", "Li")), ([0.0] * 4, ("H", "He", "Li")), ([-1.0], ("H", "He", "Li"))],
+)
+def test_a_universal_sevennet_covers_the_elements_that_training_met(monkeypatch, shift, elements):
+    network = sevennet._read_network(locate("sevennet-0"))
+    network.type_map = {number: number for number in range(4)}  # from the dummy "X" on
+    network.rescale_atomic_energy.shift.data = torch.tensor(shift)
+    monkeypatch.setattr(sevennet, "_read_network", lambda path: network)
+    assert sevennet.build("sevennet-0").elements == elements

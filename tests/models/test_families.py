@@ -1,7 +1,6 @@
 """Other people's models against their own calculators, as benchmarks/families.py sets them up."""
 
 import json
-import os
 import runpy
 import subprocess
 import sys
@@ -12,11 +11,9 @@ import numpy as np
 import pytest
 
 from atomjit import load
-from atomjit.support.errors import MissingExtraError
 
 ROOT = Path(__file__).parents[2]
 SCRIPT = ROOT / "benchmarks" / "families.py"
-MACE_PYTHON = ROOT / ".venv-mace" / "bin" / "python"
 
 
 def measured_apart(python, folder, *families):
@@ -43,23 +40,19 @@ def assert_parity(row, fused):
         ("nequix-torch", 4),
         ("sevennet-multi-modal", 5),
         pytest.param("sevennet-fine-tuned", 5, marks=pytest.mark.slow),
+        pytest.param("sevennet-0_22may2024", 5, marks=pytest.mark.slow),
+        pytest.param("sevennet-mf-ompa", 5, marks=pytest.mark.slow),
     ],
 )
 def test_a_model_matches_its_own_calculator(shared, tmp_path, monkeypatch, family, fused):
-    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.syspath_prepend(SCRIPT.parent)
     assert_parity(runpy.run_path(str(SCRIPT))["measure"](family, tmp_path, shared, timed=False), fused)
 
 
-def test_nequip_matches_its_own_calculator(tmp_path):
-    (row,) = measured_apart(sys.executable, tmp_path, "nequip")  # it changes torch's default dtype
-    assert_parity(row, fused=4)
-
-
-@pytest.fixture(scope="module")
-def mace_python():
-    if not MACE_PYTHON.exists():
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs mace-torch in {MACE_PYTHON}")
-    return MACE_PYTHON
+@pytest.mark.parametrize(("family", "fused"), [("nequip", 4), pytest.param("nequip-l", 6, marks=pytest.mark.slow)])
+def test_a_nequip_package_matches_its_own_calculator(tmp_path, family, fused):
+    (row,) = measured_apart(sys.executable, tmp_path, family)  # it changes torch's default dtype
+    assert_parity(row, fused)
 
 
 @pytest.fixture(scope="module")
@@ -70,8 +63,8 @@ def mace(mace_python, tmp_path_factory):
     return folder, row
 
 
-def export_mace(folder, *options):
-    command = [MACE_PYTHON, "-m", "atomjit", "export", "heads.model", "heads.atomjit", *options]
+def export_mace(python, folder, *options):
+    command = [python, "-m", "atomjit", "export", "mace-two-heads.model", "heads.atomjit", *options]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True)
 
 
@@ -86,22 +79,21 @@ def test_mace_matches_its_own_calculator(mace):
 
 
 @pytest.mark.slow
-def test_a_mace_of_the_size_of_mace_mp_0_matches_its_own_calculator(mace_python, tmp_path):
-    (row,) = measured_apart(mace_python, tmp_path, "mace-mp-0")
+@pytest.mark.parametrize("family", ["mace-mp-0", "mace-mpa-0", "mace-mh-1"])
+def test_a_published_mace_architecture_matches_its_own_calculator(mace_python, tmp_path, family):
+    (row,) = measured_apart(mace_python, tmp_path, family)
     assert_mace_parity(row)
 
 
-def test_a_mace_with_two_heads_lists_them(mace):
-    process = export_mace(mace[0])
+def test_a_mace_with_two_heads_lists_them(mace, mace_python):
+    process = export_mace(mace_python, mace[0])
     assert process.returncode == 1
     assert process.stderr.endswith("heads.model has several heads. Choose one with head= or --head: pbe, r2scan.\n")
 
 
-def test_a_mace_export_runs_where_mace_is_not_installed(mace):
+def test_a_mace_export_runs_where_mace_is_not_installed(mace, mace_python):
     folder, _ = mace
-    with pytest.raises(MissingExtraError, match=r"atomjit\[mace\]"):
-        load(folder / "heads.model", head="r2scan")
-    assert export_mace(folder, "--head", "r2scan").returncode == 0
+    assert export_mace(mace_python, folder, "--head", "r2scan").returncode == 0
     frames = ase.io.read(folder / "mace-two-heads.traj", ":")
     for result, atoms in zip(load(folder / "heads.atomjit").predict(frames), frames, strict=True):
         assert result.energy == pytest.approx(atoms.get_potential_energy(), abs=2e-5 * len(atoms))

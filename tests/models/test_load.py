@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from ase.build import bulk
 
-from atomjit import load
+from atomjit import JaxCalculator, load
 from atomjit.cli.main import main
 from atomjit.models import load as loading
 from atomjit.models.catalogue import CATALOGUE
@@ -79,3 +79,29 @@ def test_models_lists_every_name_with_its_credit(capsys):
     entries = capsys.readouterr().out.split("\n\n")
     assert [entry.split()[0] for entry in entries] == list(CATALOGUE)
     assert all("CC-BY-4.0" in entry and "Koker" in entry for entry in entries if entry.startswith("nequix"))
+    restricted = {entry.split()[0].split("-")[1] for entry in entries if "forbids commercial use" in entry}
+    assert restricted == {"omat", "matpes", "mh", "off23"}
+
+
+def test_the_calculator_takes_a_head(sevennet):
+    assert (
+        JaxCalculator("7net-mf-0", head="R2SCAN").potential.fingerprint
+        == load("sevennet-mf-0", head="R2SCAN").fingerprint
+    )
+    with pytest.raises(ModelError, match="head of sevennet-0 was chosen when it was loaded"):
+        JaxCalculator(sevennet, head="PBE")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [["predict", "Si.cif"], ["relax", "Si.cif", "--output", "out.cif"], ["phonons", "Si.cif"], ["ipi", "Si.cif"]],
+)
+def test_a_computing_command_passes_its_kernel_on(tmp_path, monkeypatch, capsys, command):
+    def refuse(model, **options):
+        raise ModelError(f"asked for {options['kernel']}")
+
+    monkeypatch.setattr(loading, "load", refuse)
+    monkeypatch.chdir(tmp_path)
+    bulk("Si").write("Si.cif")
+    assert main([*command, "--kernel", "xla"]) == 1
+    assert "asked for xla" in capsys.readouterr().err

@@ -1,13 +1,10 @@
 import dataclasses
-import functools
 import hashlib
-import http.server
 import socket
-import threading
 
 import pytest
 
-from atomjit.models.catalogue import CATALOGUE
+from atomjit.models.catalogue import CATALOGUE, named
 from atomjit.models.locate import locate
 from atomjit.support.errors import ModelError
 
@@ -15,40 +12,18 @@ NAME, WEIGHTS = "nequix-omat-1", b"weights" * 1000
 
 
 @pytest.fixture
-def publish(monkeypatch, tmp_path):
-    """Empties the caches, and returns a function that points the catalogue at a port on loopback."""
-    monkeypatch.setenv("ATOMJIT_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.delenv("ATOMJIT_MODELS", raising=False)
-
-    def at(port):
-        url = f"http://127.0.0.1:{port}/{NAME}.nqx"
-        entry = dataclasses.replace(CATALOGUE[NAME], url=url, sha256=hashlib.sha256(WEIGHTS).hexdigest())
-        monkeypatch.setitem(CATALOGUE, NAME, entry)
-        return url
-
-    return at
-
-
-@pytest.fixture
-def hosted(publish, tmp_path):
+def hosted(empty_home, host):
     """The file that a running server offers as the model."""
-    file = tmp_path / "site" / f"{NAME}.nqx"
-    file.parent.mkdir()
-    file.write_bytes(WEIGHTS)
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=file.parent)
-    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        publish(server.server_port)
-        yield file
-        server.shutdown()
+    return host(NAME, WEIGHTS, sha256=hashlib.sha256(WEIGHTS).hexdigest())
 
 
 @pytest.fixture
-def unreachable(publish):
+def unreachable(hosted, monkeypatch):
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))  # ours, but not listening
-        yield publish(reserved.getsockname()[1])
+        url = f"http://127.0.0.1:{reserved.getsockname()[1]}/{NAME}.nqx"
+        monkeypatch.setitem(CATALOGUE, NAME, dataclasses.replace(CATALOGUE[NAME], url=url))
+        yield url
 
 
 def test_a_name_is_downloaded_once_with_a_progress_bar(hosted, capsys):
@@ -88,7 +63,6 @@ def test_offline_the_error_gives_the_url_and_a_place_that_works(unreachable, tmp
 
 @pytest.mark.parametrize("suffix", [".nqx", ".pt"])
 def test_the_models_folder_comes_before_the_network(unreachable, monkeypatch, tmp_path, suffix):
-    monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("ATOMJIT_MODELS", "~")
     (tmp_path / f"{NAME}{suffix}").write_bytes(WEIGHTS)
     assert locate(NAME) == tmp_path / f"{NAME}{suffix}"
@@ -103,11 +77,31 @@ def test_other_weights_never_answer_to_a_published_name(unreachable, monkeypatch
 
 @pytest.mark.parametrize(
     ("typed", "meant"),
-    [("7net-0", "sevennet-0"), ("SevenNet-L3I5", "sevennet-l3i5"), ("nequix-mp1", "nequix-mp-1")],
+    [("7net0", "sevennet-0"), ("7net-L3I", "sevennet-l3i5"), ("nequix-mp1", "nequix-mp-1")],
 )
 def test_a_misspelt_name_gets_a_suggestion(typed, meant):
     with pytest.raises(ModelError, match=f"Did you mean {meant}\\?"):
         locate(typed)
+
+
+def test_every_name_that_sevenn_knows_leads_to_the_same_file(empty_home, tmp_path, monkeypatch):
+    from sevenn import util
+
+    monkeypatch.setattr(util, "download_checkpoint", lambda path, url: (path, url))
+    for name in [*util.get_available_pretrained_models(), "SevenNet-0_11July2024", "7net-0_11jul2024", "7net-MF-0"]:
+        theirs, model = util.pretrained_name_to_path(name), named(name)
+        if isinstance(theirs, str):
+            assert locate(name).samefile(theirs)
+        else:
+            assert theirs[0].endswith(model.in_package)
+            assert theirs[0].endswith(model.in_cache.removeprefix("sevennet"))
+            assert theirs[1] == model.url
+
+
+def test_a_file_comes_before_another_spelling_of_a_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "7net-0").touch()
+    assert locate("7net-0").samefile(tmp_path / "7net-0")
 
 
 @pytest.mark.parametrize("model", ["", "missing.nqx", "x" * 5000, "a\0b"])
