@@ -27,7 +27,7 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/installed-dev
+bench: .venv-mace/installed-bench
 	$(BIN)/python benchmarks/speed.py
 
 bench-gpu: .venv/installed
@@ -59,4 +59,9 @@ FLOORS := -c 'import tomllib; print(*(line.replace(">=", "==") for line in \
 	$(PYTHON) $(FLOORS) > .venv-lowest/floors.txt
 	.venv-lowest/bin/python -m pip install --quiet --constraint .venv-lowest/floors.txt --editable . \
 		httpx hypothesis pytest pytest-timeout
+	touch $@
+
+# The fastest other way to run MACE on a CPU. It chooses its AVX-512 build only where that can run.
+.venv-mace/installed-bench: .venv-mace/installed
+	.venv-mace/bin/python $(INSTALL) --no-deps symmetrix-xl==0.1.1 symmetrix-xl-cpu-avx512==0.1.1
 	touch $@

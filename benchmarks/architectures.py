@@ -12,27 +12,24 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from ase.build import bulk
 from ase.data import chemical_symbols
+from contenders import diamond
 
 NUMBERS = [*range(1, 84), *range(89, 95)]  # the elements of MPtrj
 ELEMENTS = [chemical_symbols[number] for number in NUMBERS]
 
 
-def disordered(repeat=1):
-    """Five elements at random on silicon's lattice, each about 0.25 Å from its site."""
-    atoms = bulk("Si", a=5.43, cubic=True).repeat(repeat)
-    atoms.numbers = np.random.default_rng(0).permutation(np.resize([3, 8, 14, 15, 26], len(atoms)))
-    atoms.rattle(0.15, seed=0)
-    return atoms
-
-
 def scale_forces(weights, calculator):
-    """Scale `weights`, in which the energy is linear, until `calculator` gives forces of 1 eV/Å."""
-    size = np.sqrt(np.mean(calculator.get_forces(disordered()) ** 2))
-    with torch.no_grad():
+    """Scale the last layer's `weights`, so that the network adds 1 eV/Å to the forces of any fixed repulsion."""
+
+    def forces_after_scaling(factor):
         for weight in weights:
-            weight /= size
+            weight.data *= factor
+        calculator.reset()
+        return calculator.get_forces(diamond("Si", 1, "five-element"))
+
+    learnt = forces_after_scaling(2) - forces_after_scaling(0.5)
+    forces_after_scaling(1 / np.sqrt(np.mean(learnt**2)))
 
 
 def mace(path, first, later, hidden_irreps="128x0e+128x1o", edge_irreps=None, heads=("Default",), **settings):
@@ -55,13 +52,12 @@ def mace(path, first, later, hidden_irreps="128x0e+128x1o", edge_irreps=None, he
             atomic_inter_scale=np.linspace(0.8, 1.2, len(heads)).tolist(),
             atomic_inter_shift=np.linspace(0.2, 0.4, len(heads)).tolist(),
         )
-        repulsion = model._modules.pop("pair_repulsion_fn", None)  # it has no weights to scale
-        unrepelled = vars(model).pop("pair_repulsion", None)
+        for block in model.interactions:
+            if hasattr(block, "alpha"):  # it divides the messages, as avg_num_neighbors does in the other blocks
+                torch.nn.init.constant_(block.alpha, 2.0)
         calculator = MACECalculator(models=model, default_dtype="float64", head=heads[0])
         scale_forces([model.readouts[0].linear.weight, model.readouts[1].linear_2.weight], calculator)
-        if unrepelled:
-            model.pair_repulsion, model.pair_repulsion_fn = unrepelled, repulsion
-    torch.save(model.requires_grad_(), path)
+    torch.save(model.requires_grad_(), path)  # the calculator froze it
 
 
 def sevennet_mf_ompa(path):
@@ -76,10 +72,11 @@ def sevennet_mf_ompa(path):
     config |= {"version": sevenn.__version__, "conv_denominator": 6.0, "use_modality": True}
     config |= {"_modal_map": {"omat24": 0, "mpa": 1}, "_number_of_modalities": 2}
     config |= {"use_modal_wise_shift": True, "use_modal_wise_scale": False, "scale": [1.0] * len(chemical_symbols)}
-    config["shift"] = np.random.default_rng(0).uniform(-9, -1, (2, len(chemical_symbols))).tolist()
+    trained = np.isin(range(len(chemical_symbols)), NUMBERS)
+    config["shift"] = (trained * np.random.default_rng(0).uniform(-9, -1, (2, len(trained)))).tolist()
     model = build_E3_equivariant_model(config)
     calculator = SevenNetCalculator(model, "model_instance", "cpu", modal="mpa")
-    scale_forces(model.reduce_hidden_to_energy.parameters(), calculator)
+    scale_forces([*model.reduce_hidden_to_energy.parameters()], calculator)
     torch.save({"config": config, "model_state_dict": model.state_dict()}, path)
 
 
@@ -102,7 +99,7 @@ def nequip(path, **settings):
     calculator = NequIPCalculator(
         model, "cpu", transforms=[mapper, NeighborListTransform(r_max=float(model.metadata["r_max"]))]
     )
-    scale_forces(model.model.func.per_atom_energy_readout.parameters(), calculator)
+    scale_forces([*model.model.func.per_atom_energy_readout.parameters()], calculator)
     metadata = {"package_version_id": 2, "available_models": ["eager"], "atom_types": dict(enumerate(ELEMENTS))}
     with torch.package.PackageExporter(path) as package:
         package.mock([f"{name}.**" for name in packaging._MOCK_MODULES])

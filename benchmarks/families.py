@@ -15,24 +15,23 @@ import tempfile
 import time
 import warnings
 from importlib import import_module
-from importlib.metadata import distribution
 from pathlib import Path
 
+import architectures
 import ase.io
+import contenders
 import numpy as np
 import torch
+from architectures import ELEMENTS
 from ase import Atoms
 from ase.build import bulk, molecule
 from ase.calculators.calculator import Calculator
 from ase.calculators.emt import EMT
-from ase.data import chemical_symbols
 from ase.stress import full_3x3_to_voigt_6_stress
 
 import atomjit
 
 ROOT = Path(__file__).resolve().parents[1]
-NUMBERS = [*range(1, 84), *range(89, 95)]  # the elements of MPtrj
-ELEMENTS = [chemical_symbols[number] for number in NUMBERS]
 
 
 def example(name):
@@ -89,21 +88,9 @@ def nequix_torch(folder, shared):
     return example("nequix_torch").convert(peer.model, peer.config["atomic_numbers"]), peer
 
 
-def nequip(folder, shared):
-    from nequip.data.transforms import ChemicalSpeciesToAtomTypeMapper, NeighborListTransform
-    from nequip.integrations.ase import NequIPCalculator
-    from nequip.model import NequIPGNNModel
-    from nequip.utils.global_state import set_global_state
-
-    set_global_state()
-    model = NequIPGNNModel(
-        **{"seed": 0, "model_dtype": "float32", "type_names": ELEMENTS, "r_max": 5.0, "avg_num_neighbors": 30.0},
-        **{"num_layers": 4, "l_max": 2, "parity": True, "num_features": 32, "per_type_energy_scales": 10.0},
-        per_type_energy_shifts={symbol: -0.1 * index for index, symbol in enumerate(ELEMENTS)},
-    ).eval()
-    mapper = ChemicalSpeciesToAtomTypeMapper(ELEMENTS, {symbol: symbol for symbol in ELEMENTS})
-    peer = NequIPCalculator(model, "cpu", transforms=[mapper, NeighborListTransform(r_max=5.0)])
-    return example("nequip").convert(model), peer
+def random_weights(file, head, folder, shared):
+    path = architectures.save(file, folder)
+    return atomjit.load(path, head=head), contenders.authors_calculator(path, head)
 
 
 def sevennet_fine_tuned(folder, shared):
@@ -133,60 +120,22 @@ def sevennet_fine_tuned(folder, shared):
     return atomjit.load(folder / "checkpoint_1.pth"), SevenNetCalculator(folder / "checkpoint_1.pth")
 
 
-def sevennet_multi_modal(folder, shared):
-    from sevenn.calculator import SevenNetCalculator
-
-    path = distribution("sevenn").locate_file("sevenn/pretrained_potentials/SevenNet_MF_0/checkpoint_sevennet_mf_0.pth")
-    return atomjit.load(path, head="R2SCAN"), SevenNetCalculator(path, modal="R2SCAN")
+def named(name, head, folder, shared):
+    return atomjit.load(name, head=head), contenders.authors_calculator(contenders.checkpoint_of(name), head)
 
 
-def named_sevennet(name, folder, shared):
-    from sevenn.calculator import SevenNetCalculator
-
-    return atomjit.load(name), SevenNetCalculator(name.replace("sevennet", "7net"))
-
-
-def random_mace(path, first, later, head=None, **settings):
-    """Save a MACE with random weights in float64, as training does. Its calculator runs in float32, like ours."""
-    import mace.modules
-    from e3nn import o3
-    from mace.calculators import MACECalculator
-    from mace.tools.torch_tools import default_dtype
-
-    heads = settings.get("heads", ["Default"])
-    with default_dtype("float64"):
-        model = mace.modules.ScaleShiftMACE(
-            **{"r_max": 6.0, "num_bessel": 10, "num_polynomial_cutoff": 5, "num_interactions": 2},
-            **{"MLP_irreps": o3.Irreps("16x0e"), "gate": torch.nn.functional.silu, "use_reduced_cg": False},
-            **{"num_elements": len(NUMBERS), "atomic_numbers": NUMBERS, "avg_num_neighbors": 4.0},
-            interaction_cls_first=mace.modules.interaction_classes[first],
-            interaction_cls=mace.modules.interaction_classes[later],
-            atomic_energies=np.random.default_rng(0).uniform(-9, -1, (len(heads), len(NUMBERS))),
-            atomic_inter_scale=np.linspace(4, 6, len(heads)).tolist(),
-            atomic_inter_shift=np.linspace(0.2, 0.4, len(heads)).tolist(),
-            **{**settings, "hidden_irreps": o3.Irreps(settings["hidden_irreps"])},
-        )
-    torch.save(model, path)
-    return atomjit.load(path, head=head), MACECalculator(str(path), default_dtype="float32", head=head)
-
-
-def mace_mp_0(folder, shared):
-    """The architecture of MACE-MP-0 medium."""
-    block = "RealAgnosticResidualInteractionBlock"
-    return random_mace(folder / "mace.model", block, block, hidden_irreps="128x0e+128x1o", max_ell=3, correlation=3)
-
-
-def mace_two_heads(folder, shared):
-    """A small model with what later MACE foundation models add: heads, density blocks, ZBL and Agnesi's transform."""
-    blocks = "RealAgnosticDensityInteractionBlock", "RealAgnosticDensityResidualInteractionBlock"
-    size = {"hidden_irreps": "32x0e+32x1o", "max_ell": 2, "correlation": 2}
-    additions = {"heads": ["pbe", "r2scan"], "pair_repulsion": True, "distance_transform": "Agnesi"}
-    return random_mace(folder / "heads.model", *blocks, head="r2scan", **size, **additions)
-
-
-BUILDERS = (schnet, message_passing, nequix_torch, nequip, sevennet_fine_tuned, sevennet_multi_modal)
-FAMILIES = {builder.__name__.replace("_", "-"): builder for builder in (*BUILDERS, mace_mp_0, mace_two_heads)}
-FAMILIES |= {name: functools.partial(named_sevennet, name) for name in ("sevennet-0", "sevennet-l3i5")}
+BUILDERS = (schnet, message_passing, nequix_torch, sevennet_fine_tuned)
+FAMILIES = {builder.__name__.replace("_", "-"): builder for builder in BUILDERS} | {
+    "mace-mp-0": functools.partial(random_weights, "mace-mp-0.model", None),
+    "mace-mpa-0": functools.partial(random_weights, "mace-mpa-0.model", None),
+    "mace-mh-1": functools.partial(random_weights, "mace-mh-1.model", None),
+    "mace-two-heads": functools.partial(random_weights, "mace-two-heads.model", "r2scan"),
+    "nequip": functools.partial(random_weights, "nequip-small.nequip.zip", None),
+    "nequip-l": functools.partial(random_weights, "nequip-l.nequip.zip", None),
+    "sevennet-mf-ompa": functools.partial(random_weights, "sevennet-mf-ompa.pth", "mpa"),
+    "sevennet-multi-modal": functools.partial(named, "sevennet-mf-0", "R2SCAN"),
+    **{name: functools.partial(named, name, None) for name in ("sevennet-0", "sevennet-0_22may2024", "sevennet-l3i5")},
+}
 
 
 def structures():
