@@ -54,10 +54,8 @@ def mace(path, first, later, hidden_irreps="128x0e+128x1o", edge_irreps=None, he
         )
         for block in model.interactions:
             if hasattr(block, "alpha"):  # MH-1's; as initialised, 1 eV/Å would come with hundreds of eV an atom
-                block.alpha.data.fill_(0.3)
-                block.beta.data.fill_(1)
-                block.skip_tp.weight.data *= 0.1
-                block.linear_res.weight.data *= 0.1
+                block.skip_tp.weight.data *= 0.02
+                block.linear_res.weight.data *= 0.02
         calculator = MACECalculator(models=model, default_dtype="float64", head=heads[0])
         scale_forces([model.readouts[0].linear.weight, model.readouts[1].linear_2.weight], calculator)
     torch.save(model.requires_grad_(), path)  # the calculator froze it
