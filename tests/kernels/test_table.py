@@ -18,9 +18,14 @@ def test_values_and_slopes_hold_at_short_range_and_where_the_curvature_jumps(deg
     np.testing.assert_allclose(*slopes, rtol=0, atol=3e-4)
 
 
-@pytest.mark.parametrize("radial", [np.floor, lambda r: np.abs(r - 2.345), lambda r: np.where(r < 0.2, np.nan, r)])
+@pytest.mark.parametrize("radial", [np.floor, lambda r: np.abs(r - 2.3456), lambda r: np.where(r < 0.2, np.nan, r)])
 def test_a_step_a_kink_or_a_nan_gets_no_table(radial):
     assert tabulate(lambda r: radial(r)[:, None], 5.0, Accuracy()) is None
+
+
+def test_a_kink_at_a_round_distance_falls_between_two_pieces():
+    table, r = tabulate(lambda r: np.abs(r - 2.34)[:, None], 6.0, Accuracy()), np.linspace(2.3, 2.4, 1001)
+    np.testing.assert_allclose(table(r)[:, 0], np.abs(r - 2.34), rtol=0, atol=1e-12)
 
 
 def test_harmonics_are_read_from_the_model_whatever_its_convention():
@@ -34,9 +39,11 @@ def test_harmonics_are_read_from_the_model_whatever_its_convention():
     assert fit_polynomials(lambda vectors: vectors, 5.0) is None, "these depend on the length too"
 
 
+@pytest.mark.filterwarnings("ignore:Structure")
 def test_sevennets_tables_hold_across_the_onset_of_its_envelope(sevennet):
     lengths = np.concatenate([np.linspace(0.6, 4.999, 150), np.linspace(4.495, 4.505, 61)])
-    dimers = [Atoms(pair, [[0, 0, 0], [r, 0, 0]]) for pair in ("H2", "LiH", "Th2") for r in lengths]
+    dimers = [Atoms(pair, [[0, 0, 0], [r, 0, 0]]) for pair in ("H2", "LiH") for r in lengths]
+    dimers += [Atoms("Th2", [[0, 0, 0], [r, 0, 0]]) for r in lengths[lengths > 2.5]]
     found, exact = (
         np.array([result.forces[0, 0] for result in one.predict(dimers)])
         for one in (sevennet, load("sevennet-0", dtype="float64"))

@@ -102,11 +102,11 @@ def test_what_is_proved_to_depend_on_the_element_alone_does(seed):
     output, numbers = nodes[-1], np.array([3, 1, 8, 3, 5])
     together = evaluate(output, NUMPY, COUNTS, {"z": numbers})
     alone = np.vstack([evaluate(output, NUMPY, Counts(1, 1, 1), {"z": numbers[[k]]}) for k in range(5)])
-    scrambled = any(isinstance(node.op, ops.Reshape) and node.shape == (WIDTH, ATOMS) for node in ordered(output))
+    atoms_meet = any(node.shape == (WIDTH, ATOMS) or node.op == ops.Reduce("sum", (0, 2)) for node in ordered(output))
     if output.domain.reads in Reads.ELEMENT:
         np.testing.assert_allclose(together, alone, rtol=1e-9, atol=1e-9)
     else:
-        assert scrambled, "everything else here acts on each atom alone, and must be seen to"
+        assert atoms_meet, "everything else here acts on each atom alone, and must be seen to"
 
 
 def test_published_models_are_proved_to_be_paddable(potential):

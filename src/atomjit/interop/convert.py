@@ -36,7 +36,7 @@ def convert(
     """
     Settings.parse(dtype, kernel, device)  # so that a misspelt option does not wait for the capture
     require("torch", "Converting a model", "torch", "torch_geometric")
-    program = capture(module, cutoff=cutoff, elements=elements, forward=forward, as_given=True)
+    program = capture(module, cutoff=cutoff, elements=elements, forward=forward, from_user=True)
     return build_potential(program, dtype=dtype, kernel=kernel, device=device)
 
 
@@ -47,16 +47,16 @@ def capture(
     elements: Iterable[str | int],
     forward: Callable | None = None,
     name: str | None = None,
-    as_given: bool = False,
+    from_user: bool = False,
 ) -> Program:
-    """`as_given` also compares with the module in float32, where no calculator of its authors' will."""
+    """A module `from_user` gets a PyG `Data`, and is also run in float32, as no calculator of its authors' will."""
     if isinstance(cutoff, bool) or not isinstance(cutoff, Real | Integral) or not 0.5 <= float(cutoff) < math.inf:
         raise ConversionError(f"cutoff must be the model's radius in Å, at least 0.5, not {cutoff!r}.")
     numbers = _atomic_numbers(elements)
     with _undoing_import_effects():
         from atomjit.interop.pipeline import build_program
 
-        return build_program(module, forward, float(cutoff), numbers, name or type(module).__name__, as_given)
+        return build_program(module, forward, float(cutoff), numbers, name or type(module).__name__, from_user)
 
 
 @contextmanager

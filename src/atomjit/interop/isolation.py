@@ -18,6 +18,7 @@ from atomjit.interop.faults import MACHINERY
 from atomjit.support.errors import ConversionError
 
 _CPU = torch.device("cpu")
+_READ_DTYPE = torch.Tensor.dtype.__get__  # type: ignore[attr-defined]
 
 
 def _copied(tensor: torch.Tensor, widen: bool = True) -> torch.Tensor:
@@ -85,12 +86,13 @@ class OnCpu(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = dict(kwargs or {})
-        if func == torch.Tensor.dtype.__get__ and args[0].is_floating_point() and _model_is_asking():  # type: ignore[attr-defined]
+        if func == _READ_DTYPE and args[0].is_floating_point() and _model_is_asking():
             return self.given
         if func in (torch.nn.functional.rms_norm, torch.rms_norm):
             kwargs |= zip(("input", "normalized_shape", "weight", "eps"), args, strict=False)
             args, eps = (), kwargs.get("eps")
-            kwargs["eps"] = torch.finfo(torch.promote_types(self.given, torch.float32)).eps if eps is None else eps
+            computed_in = torch.float64 if self.given == torch.float64 else torch.float32
+            kwargs["eps"] = torch.finfo(computed_in).eps if eps is None else eps
         if func is torch.Tensor.cuda:
             return args[0]
         if kwargs.get("device") is not None:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import replace
 from importlib import import_module
-from importlib.util import find_spec
 from types import SimpleNamespace
 
 import torch
@@ -20,23 +19,20 @@ from atomjit.program.program import Program
 from atomjit.support.errors import ConversionError
 
 
-def _data_type() -> Callable:
-    """A user's module is promised a PyG `Data`. Our own adapters need only its fields, and so no such package."""
-    return import_module("torch_geometric.data").Data if find_spec("torch_geometric") else SimpleNamespace
-
-
 def build_program(
     module: torch.nn.Module,
     forward: Callable | None,
     cutoff: float,
     numbers: tuple[int, ...],
     name: str,
-    as_given: bool,
+    from_user: bool,
 ) -> Program:
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"convert takes a torch.nn.Module, not {type(module).__name__}; load takes names and files.")
+    # Our own adapters need only its fields, and so neither that package nor the time to import it.
+    data_type = import_module("torch_geometric.data").Data if from_user else SimpleNamespace
     with plain_execution():
-        model = Model(private_copy(module), forward, dtype_of(module), _data_type())
+        model = Model(private_copy(module), forward, dtype_of(module), data_type)
         try:
             probes = run_probes(model, numbers, cutoff)
         except ConversionError:
@@ -47,7 +43,7 @@ def build_program(
                 "with a Data that has z, edge_index, edge_vec, batch, ptr and num_graphs. Adapt any other signature "
                 "with forward=, and check elements=."
             ) from error
-        if as_given and model.dtype == torch.float32:
+        if from_user and model.dtype == torch.float32:
             require_same_as_given(replace(model, module=private_copy(module, widen=False)), probes, cutoff)
         notes = rewrite(model.module)
         replace_products(model.module)

@@ -13,7 +13,7 @@ class Family:
     extra: str | None = None  # of atomjit, that installs the requirements among the user's own packages
 
 
-_TORCH = {"torch": ">=2.11", "torch-geometric": ">=2.6"}
+_TORCH = {"torch": ">=2.11"}
 MACE = Family("mace", {"mace-torch": ">=0.3.17,<0.4", **_TORCH, "e3nn": ""}, "mace-torch", (".model",), runs_code=True)
 NEQUIP = Family("nequip", {"nequip": ">=0.19,<0.20", **_TORCH}, "nequip", (".nequip.zip",), runs_code=True)
 NEQUIX = Family("nequix", {**_TORCH, "e3nn": ">=0.5"}, "nequix", (".nqx", ".pt"), extra="torch")

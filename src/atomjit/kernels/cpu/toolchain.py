@@ -22,6 +22,7 @@ from atomjit.support.cache import digest, open_cached
 from atomjit.support.errors import ModelError
 
 _FLAGS = ("-std=gnu11", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-w", "-shared", "-fPIC", "-pthread")
+_LIBRARIES: dict[str, ctypes.CDLL] = {}
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,7 @@ def register(kind: str, source: str) -> str:
         raise ModelError(
             f"Cannot build or load the fused kernel ({error}). Set TMPDIR to a disk that has room and allows programs."
         ) from error
+    library = _LIBRARIES.setdefault(key, library)  # XLA refuses a second copy under the same name
     for direction in ("forward", "backward"):
         jax.ffi.register_ffi_target(f"atomjit_{kind}_{key}_{direction}", jax.ffi.pycapsule(getattr(library, direction)))
     return f"atomjit_{kind}_{key}"
