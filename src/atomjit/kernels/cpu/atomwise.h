@@ -31,11 +31,26 @@ INLINE V hyperbolic_tangent(V x) {
   return choose(s < 0.16f, series, 2 * sigmoid(2 * x) - 1);
 }
 
-// As `multiply`, with a matrix for each element, `size` apart. Neighbours of one element go together.
+// As `multiply`, with a matrix for each element, `size` apart. An element's rows are gathered, to share each reading of it.
 SEPARATE void multiply_by_element(const int* species, long atoms, long size, int rows, int depth, int width,
                                   const real* a, long a_row, const real* b, real* c, long c_row, int add) {
-  for (long i = 0, end; i < atoms; i = end) {
-    for (end = i + 1; end < atoms && species[end] == species[i];) end++;
-    multiply((end - i) * rows, depth, width, a + i * rows * a_row, a_row, b + species[i] * size, c + i * rows * c_row, c_row, add);
+  enum { GATHERED = 18 };
+  real in[GATHERED][depth] ALIGNED, out[GATHERED][width] ALIGNED, *homes[GATHERED];
+  char done[TILE] = {0};
+  for (long lead = 0; lead < atoms; lead++) {
+    if (done[lead]) continue;
+    int count = 0;
+    for (long row = lead * rows; row < atoms * rows; row++) {
+      if (species[row / rows] == species[lead]) {
+        done[row / rows] = 1, homes[count] = c + row * c_row;
+        for (int k = 0; k < depth; k += LANES) AT(in[count] + k) = AT(a + row * a_row + k);
+        count++;
+      }
+      if (count < GATHERED && row + 1 < atoms * rows) continue;
+      multiply(count, depth, width, in[0], depth, b + species[lead] * size, out[0], width, 0);
+      for (int n = 0; n < count; n++)
+        for (int k = 0; k < width; k += LANES) AT(homes[n] + k) = add ? AT(homes[n] + k) + AT(out[n] + k) : AT(out[n] + k);
+      count = 0;
+    }
   }
 }
