@@ -1,9 +1,10 @@
 """Arithmetic on vectors of channels, as small graphs. A derivative is a rewrite into another such graph."""
 
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import count, groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _SERIALS = count()
 
@@ -31,6 +32,9 @@ class Expression:
 
     def __str__(self) -> str:
         return f"({FUNCTIONS[self.function].c.format(*self.operands)})" if self.operands else self.function
+
+
+Totals = dict[Expression, Expression | None]  # each variable's gradient so far
 
 
 class Function(NamedTuple):
@@ -64,15 +68,21 @@ def _ancestors(*results: Expression) -> list[Expression]:
     return sorted(found, key=lambda expression: expression.serial)
 
 
-def pull_back(result: Expression, gradient: Expression, totals: dict[Expression, Expression | None]) -> None:
-    """Add the gradient's share to `totals`, for each variable that is among its keys."""
+def pull_back(result: Expression, gradient: Expression, totals: Totals) -> None:
+    """Add the gradient's share to `totals`, for each expression among its keys. It goes no further than those."""
     shares = {result: gradient}
     for expression in reversed(_ancestors(result)):
-        if expression.operands:
+        if expression.operands and expression in shares:
             parts = FUNCTIONS[expression.function].pull_back(shares[expression], expression, *expression.operands)
             for operand, part in zip(expression.operands, parts, strict=True):
                 book: dict = totals if operand in totals else shares
                 book[operand] = part if book.get(operand) is None else book[operand] + part
+
+
+def gradients(result: Expression, gradient: Expression, *variables: Expression) -> list[Expression | None]:
+    totals: Totals = dict.fromkeys(variables)
+    pull_back(result, gradient, totals)
+    return list(totals.values())
 
 
 def horner(terms: list[tuple[tuple[Expression, ...], Expression]]) -> Iterator[Expression]:
@@ -97,3 +107,21 @@ def c_statements(stores: Mapping[str, Expression]) -> Iterator[str]:
             formula = FUNCTIONS[expression.function].c.format(*map(names.get, expression.operands))
             yield f"V {names[expression]} = {formula};"
     yield from (f"{left} {names[expression]};" for left, expression in stores.items())
+
+
+class Tape:
+    """Computes sums and products of any values that have those operators, each once."""
+
+    def __init__(self) -> None:
+        self._values: dict[Expression, Any] = {}
+
+    def variable(self, value: Any) -> Expression:
+        self._values[expression := Expression("variable")] = value
+        return expression
+
+    def __call__(self, result: Expression | None) -> Any:
+        for expression in _ancestors(result) if result else []:
+            if expression not in self._values:
+                combine = {"add": operator.add, "multiply": operator.mul}[expression.function]
+                self._values[expression] = combine(*map(self._values.get, expression.operands))
+        return self._values[result] if result else 0

@@ -4,8 +4,10 @@ from collections.abc import Iterable, Iterator
 from itertools import accumulate, groupby
 
 from atomjit.kernels.cpu.toolchain import Vectors, header, preamble
+from atomjit.kernels.expressions import Expression, Totals, gradients, pull_back
 from atomjit.kernels.harmonics import derivative, is_constant
-from atomjit.kernels.spec import NUMBERS, Path, Polynomial, Spec
+from atomjit.kernels.messages import coupled_rows
+from atomjit.kernels.spec import NUMBERS, Path, Polynomial, Spec, Term
 from atomjit.kernels.table import CPU_DEGREE, LOOKUP_CELLS
 
 
@@ -214,13 +216,7 @@ class _Generator:
             yield f"real coupled{k}[{channels * len(pairs[k])}] ALIGNED;"
         yield f"for (long i = 0; i < t->atoms; i++) {{ for (long c = 0; c < {channels}; c += LANES) {{"
         for k, path in paths:
-            for n, pair in enumerate(pairs[k]):
-                value = _join(
-                    f"{self.number(term.coefficient * self.constants.get(term.harmonic, 1))}"
-                    f" * AT(messages{k} + i * {self.message_width(path)} + {term.row_out * channels} + c)"
-                    for term in path.terms
-                    if term[:2] == pair
-                )
+            for n, value in enumerate(self.product_gradients(k, path, pairs[k])):
                 yield f"AT(coupled{k} + c * {len(pairs[k])} + {n * self.lanes}) = {value};"
         yield f"}}\nfor (long e = t->start[i], end = t->start[i + 1]; e < end; e++) {{ {self.edge_header(source)}"
         yield "const real* y = t->y + BY_EDGE(e); V dr = {0};"
@@ -237,21 +233,36 @@ class _Generator:
                 yield f"AT(t->sums + e * SUMS + {first}) += {total};"
         yield "}}}"
 
+    def product_gradients(self, index: int, path: Path, pairs: list[tuple[int, int]]) -> Iterable[Expression | None]:
+        """For receiver i: the gradient by each product of an input row and a harmonic, which all its edges share."""
+        products = {pair: Expression("product") for pair in pairs}
+        totals: Totals = dict.fromkeys(products.values())
+
+        def coefficient(term: Term) -> Expression:
+            return Expression(self.number(term.coefficient * self.constants.get(term.harmonic, 1)))
+
+        for row, value in coupled_rows(path, lambda *pair: products[pair], coefficient).items():
+            place = f"messages{index} + i * {self.message_width(path)} + {row * self.channels(path)} + c"
+            pull_back(value, Expression(f"AT({place})"), totals)
+        return totals.values()
+
     def backward_path(self, index: int, path: Path, pairs: list[tuple[int, int]]) -> Iterator[str]:
+        """Each product is differentiated as soon as its gradient is loaded, so that few values are held at once."""
         channels = self.channels(path)
-        yield "{ " + " ".join(
-            f"V y{h} = SPLAT(y[{h} * LANES]);" for h in sorted({h for _, h in pairs} - set(self.constants))
-        )
+        ys = {h: Expression(f"y{h}") for _, h in sorted(pairs, key=lambda pair: pair[1]) if h not in self.constants}
+        w, x, wx, g, back = map(Expression, ("w0", "xa", "wx", "g", "back"))
+        by_w, by_x = gradients(w * x, back, w, x)
+        yield "{ " + " ".join(f"V {y} = SPLAT(y[{h} * LANES]);" for h, y in ys.items())
         yield f"for (long c = 0; c < {channels}; c += LANES) {{ V dw; {self.channel_header()}"
         yield from self.radial(path, 0, slope=True)
         for row, (a, group) in enumerate(groupby(enumerate(pairs), key=lambda item: item[1][0])):
-            yield f"{{ V xa = AT(x_c + {a * channels}), wx = w0 * xa, g, back;"
+            yield f"{{ V xa = AT(x_c + {a * channels}), wx = {w * x}, g, back;"
             for place, (n, (_, h)) in enumerate(group):
                 yield f"g = AT(coupled{index} + c * {len(pairs)} + {n * self.lanes}); HOLD(g);"
-                assign = "back +=" if place else "back ="
-                yield f"{assign} g;" if h in self.constants else f"{assign} g * y{h}; dy{h} += g * wx;"
-            yield f"dw {'+=' if row else '='} back * xa;"
-            yield f"AT(dx + {a * channels} + c) += w0 * back; }}" if self.spec.input_gradient else "}"
+                by_wx, by_y = gradients(wx * ys[h], g, wx, ys[h]) if h in ys else (g, None)
+                yield f"back {'+=' if place else '='} {by_wx};" + f" dy{h} += {by_y};" * bool(by_y)
+            yield f"dw {'+=' if row else '='} {by_w};"
+            yield f"AT(dx + {a * channels} + c) += {by_x}; }}" if self.spec.input_gradient else "}"
         if self.tabulated:
             yield "dr += dw * slope; }}"
         else:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from atomjit.kernels.expressions import Expression, c_statements, horner, pull_back, total
+from atomjit.kernels.expressions import Expression, Totals, c_statements, horner, pull_back, total
 from atomjit.kernels.spec import Monomial
 
 
@@ -26,7 +26,7 @@ def values(monomials: Sequence[Monomial], xs: Sequence[str], outputs: Sequence[s
 def gradients(monomials: Sequence[Monomial], xs: Sequence[str], gs: Sequence[str], dxs: Sequence[str]) -> Iterator[str]:
     """Adds to `dxs`, from the outputs' gradients `gs`."""
     variables = [Expression(f"x{k}") for k in range(len(xs))]
-    totals: dict[Expression, Expression | None] = dict.fromkeys(variables)
+    totals: Totals = dict.fromkeys(variables)
     for row, part in _parts(monomials, variables):
         pull_back(part, Expression(gs[row]), totals)
     yield from (f"V x{k} = {x};" for k, x in enumerate(xs))

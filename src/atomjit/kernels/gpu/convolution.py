@@ -89,7 +89,7 @@ def _inputs(
     floats = {"cells": packed[0], "pieces": packed[1], "vectors": vectors}
     for i, block in layout.inputs.items():
         floats[f"x{i}"] = jnp.pad(xs[i], [(0, 0), (0, 0), (0, block.channels - xs[i].shape[2])])
-    inputs = {name: jnp.asarray(array, jnp.int32) for name, array in integers.items()}
+    inputs = {name: jnp.asarray(array, jnp.int32) for name, array in integers.items() if array is not None}
     return inputs | {name: jnp.asarray(array, jnp.float32) for name, array in floats.items()}
 
 

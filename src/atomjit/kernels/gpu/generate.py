@@ -12,9 +12,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from atomjit.kernels.expressions import Expression, Tape, Totals, pull_back
 from atomjit.kernels.gpu.layout import Layout, Placed, arrange
 from atomjit.kernels.gpu.ptx import WARP, Kernel, Operand, Pointer, Source, Value
 from atomjit.kernels.harmonics import derivative
+from atomjit.kernels.messages import coupled_rows
 from atomjit.kernels.spec import Path, Polynomial, Spec
 from atomjit.kernels.table import LOOKUP_CELLS
 
@@ -76,11 +78,11 @@ def forward(spec: Spec) -> Source:
         with _each_edge(kernel, outgoing=False) as edge:
             x = _load(slab.features("x", edge.neighbour))
             cubics = slab.cubics(edge)
-            couple = _coupling(x, _harmonics(spec, _polynomials(edge)))
+            message = _Message(spec, x, _polynomials(edge))
             for (path, *_), cubic, rows in zip(slab.paths, cubics, totals, strict=True):
-                weight = _weight(cubic, edge.t)
-                for row, value in couple(path).items():
-                    rows[row].assign(rows[row] + weight * value)
+                weight = message.tape.variable(_weight(cubic, edge.t))
+                for row, value in message.rows(path, weight).items():
+                    rows[row].assign(rows[row] + message.tape(value))
         for places, rows in zip(slab.messages(kernel.task), totals, strict=True):
             _store(places, rows)
     return kernel.finish(_registers(layout))
@@ -121,21 +123,25 @@ def _pull_back(
 ) -> None:
     cubics = slab.cubics(edge)
     evaluate = _polynomials(edge)
-    y = _harmonics(spec, evaluate)
-    couple = _coupling(x, y)
+    message = _Message(spec, x, evaluate)
+    tape = message.tape
     by_t: Any = 0  # each by_ is the energy's derivative with respect to what it names
-    by_product: dict[tuple[int, int], Any] = defaultdict(int)
+    by_product: dict[Expression, Any] = defaultdict(int)
     for (path, *_), cubic, gradient in zip(slab.paths, cubics, gradients, strict=True):
-        by_t += _slope(cubic, edge.t) * sum(gradient[row] * value for row, value in couple(path).items())
-        weight = _weight(cubic, edge.t)
-        weighted = [weight * value for value in gradient]
-        for term in path.terms:
-            by_product[term.row_in, term.harmonic] += weighted[term.row_out] * term.coefficient
-    by_y: dict[int, Any] = defaultdict(int)
-    for (row, harmonic), value in by_product.items():
-        by_y[harmonic] += value * x[row]
-        if x_totals:
-            x_totals[row].assign(x_totals[row] + value * y(harmonic))
+        weight = tape.variable(_weight(cubic, edge.t))
+        rows = message.rows(path, weight)
+        totals: Totals = dict.fromkeys([weight, *message.products.values()])
+        for row, value in rows.items():
+            pull_back(value, tape.variable(gradient[row]), totals)
+        by_t += _slope(cubic, edge.t) * tape(totals.pop(weight))
+        for product, share in totals.items():
+            by_product[product] += tape(share)
+    totals = dict.fromkeys([*message.x, *message.y.values()])
+    for product, value in by_product.items():
+        pull_back(product, tape.variable(value), totals)
+    for x_total, variable in zip(x_totals, message.x, strict=False):
+        x_total.assign(x_total + tape(totals[variable]))
+    by_y = {h: tape(totals[y]) for h, y in message.y.items()}
     by_unit: list[Any] = [
         sum(value * evaluate(terms) for h, value in by_y.items() if (terms := derivative(spec.polynomials[h], axis)))
         for axis in range(3)
@@ -202,21 +208,23 @@ def _polynomials(edge: _Edge) -> Callable[[Polynomial], Operand]:
     return lambda terms: sum(coefficient * monomial(powers) for powers, coefficient in terms)
 
 
-def _harmonics(spec: Spec, evaluate: Callable[[Polynomial], Operand]) -> Callable[[int], Operand]:
-    return functools.cache(lambda harmonic: evaluate(spec.polynomials[harmonic]))
+class _Message:
+    """One edge's. Its paths share their products of x and y."""
 
+    def __init__(self, spec: Spec, x: list[Value], evaluate: Callable[[Polynomial], Operand]) -> None:
+        self._spec, self._evaluate, self.tape = spec, evaluate, Tape()
+        self.x = list(map(self.tape.variable, x))
+        self.y: dict[int, Expression] = {}
+        self.products: dict[tuple[int, int], Expression] = {}
 
-def _coupling(x: list[Value], y: Callable[[int], Operand]) -> Callable[[Path], dict[int, Value]]:
-    """A function from a path to its rows before weighting. Paths share their products of x and y."""
-    product = functools.cache(lambda row, harmonic: x[row] * y(harmonic))
+    def _product(self, row: int, harmonic: int) -> Expression:
+        if harmonic not in self.y:
+            self.y[harmonic] = self.tape.variable(self._evaluate(self._spec.polynomials[harmonic]))
+        return self.products.setdefault((row, harmonic), self.x[row] * self.y[harmonic])
 
-    def couple(path: Path) -> dict[int, Value]:
-        rows: dict[int, Any] = defaultdict(int)
-        for term in path.terms:
-            rows[term.row_out] += product(term.row_in, term.harmonic) * term.coefficient
-        return rows
-
-    return couple
+    def rows(self, path: Path, weight: Expression) -> dict[int, Expression]:
+        rows = coupled_rows(path, self._product, lambda term: self.tape.variable(term.coefficient))
+        return {row: weight * value for row, value in rows.items()}
 
 
 def _weight(cubic: list[Value], t: Value) -> Value:
