@@ -49,7 +49,8 @@ SEPARATE void multiply_by_element(const int* species, long atoms, long size, int
       if (count < GATHERED && row + 1 < atoms * rows) continue;
       multiply(count, depth, width, in[0], depth, b + species[lead] * size, out[0], width, 0);
       for (int n = 0; n < count; n++)
-        for (int k = 0; k < width; k += LANES) AT(homes[n] + k) = add ? AT(homes[n] + k) + AT(out[n] + k) : AT(out[n] + k);
+        for (int k = 0; k < width; k += LANES)
+          if (add) AT(homes[n] + k) += AT(out[n] + k); else AT(homes[n] + k) = AT(out[n] + k);
       count = 0;
     }
   }
