@@ -118,8 +118,10 @@ def test_pooling_by_a_dense_mask_is_still_padded():
     assert engine_of(potential).program.paddable and "rests on these probes" in str(potential.report)
 
 
-@pytest.mark.parametrize(("embed", "tables"), [(lambda rho: -(rho + 1e-12).sqrt(), 2), (lambda rho: 1 / (rho + 1), 3)])
-def test_a_density_is_tabulated_only_where_its_error_is_not_magnified(embed, tables):
+@pytest.mark.parametrize(
+    ("embed", "tabulated"), [(lambda rho: -(rho + 1e-12).sqrt(), False), (lambda rho: 1 / (rho + 1), True)]
+)
+def test_a_density_is_tabulated_only_where_its_error_is_not_magnified(embed, tabulated):
     def forward(module, data):
         r = data.edge_vec.norm(dim=1)
         density = (2.3 - r).exp() * (torch.pi * r / CUTOFF / 2).cos() ** 2
@@ -127,6 +129,7 @@ def test_a_density_is_tabulated_only_where_its_error_is_not_magnified(embed, tab
 
     module = Equivariant()
     potential = convert(module, forward=forward)
-    assert f"{tables} convolution(s): fused CPU kernel, radial table" in str(potential.report)
+    assert "2 convolution(s): fused CPU kernel, radial table" in str(potential.report)
+    assert ("Sums of radial functions" in str(potential.report)) == tabulated
     expected = in_torch(lambda data: forward(module, data), dimer(0.99 * CUTOFF))[1]
     np.testing.assert_allclose(potential.predict([dimer(0.99 * CUTOFF)])[0].forces, expected, atol=5e-5)

@@ -93,8 +93,10 @@ class Network:
         self._on_host = list(operands.values())
         self.tables_for = functools.lru_cache(2)(self._tables_for)
         self.by_pair = bool(self._by_pair)
-        self.kernel_names = [kernel.name for node, kernel in self._kernels.items() if isinstance(node.op, Convolve)]
-        self.atomwise_groups = len(self._kernels) - len(self.kernel_names)
+        convolutions = [(n.op.is_sum, kernel.name) for n, kernel in self._kernels.items() if isinstance(n.op, Convolve)]
+        self.kernel_names = [name for is_sum, name in convolutions if not is_sum]
+        self.has_tabulated_sums = len(convolutions) > len(self.kernel_names)
+        self.atomwise_groups = len(self._kernels) - len(convolutions)
         self.fused_on_gpu = any(name.startswith("fused GPU") for name in self.kernel_names)
         self.unfused_products = sum(isinstance(node.op, Product) for node in nodes)
         self.fused = any(name.startswith("fused") for name in self.kernel_names)

@@ -90,6 +90,8 @@ def compare_with_probes(engine: Engine) -> tuple[Comparison, ...]:
 def describe(engine: Engine, comparisons: tuple[Comparison, ...]) -> Report:
     program, network = engine.program, engine.network
     notes = [f"{count} convolution(s): {name}" for name, count in Counter(network.kernel_names).items()]
+    if network.has_tabulated_sums:
+        notes.append("Sums of radial functions over neighbours: fused CPU kernel, radial table")
     if network.atomwise_groups:
         notes.append(f"{network.atomwise_groups} group(s) of per-atom layers: fused CPU kernel")
     if network.unfused_products:

@@ -39,6 +39,7 @@ class Convolve(Fused):
     spec: Spec
     mixing: tuple[np.ndarray, ...]
     table: Table | PairRadial | None
+    is_sum: bool = False  # it stands for plain sums over neighbours, not for a layer of the model
 
     def form(self) -> Any:
         return self.spec

@@ -105,7 +105,7 @@ def _radial_sums(output: Node, end: int, tabulation: Tabulation) -> Node:
     }
     if not (width := sum(widths.values())):
         return output
-    plain = Messages((FlatPath(width, 0, 0, 0, 0, np.ones((1, 1, 1))),), 1, width)
+    plain = Messages((FlatPath(width, 0, 0, 0, 0, np.ones((1, 1, 1))),), 1, width, is_sum=True)
     w = build.concat([build.reshape(values, (EDGES, n)) for values, n in widths.items()], 1)
     tabulation = replace(tabulation, accuracy=replace(tabulation.accuracy, floor=_NEGLIGIBLE_SLOPE, each_column=True))
     if not (tabulated := _tabulated(plain, build.full((EDGES, 1), 1.0), w, end == 0, tabulation)):

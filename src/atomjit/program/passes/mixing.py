@@ -28,6 +28,7 @@ class Messages(Fused):
     table: Table | PairRadial | None = None
     polynomials: tuple[Polynomial, ...] = ()
     source_of: tuple[int, ...] = ()  # once x is split into blocks: each path's
+    is_sum: bool = False  # as in Convolve
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,4 +99,4 @@ def _convolve(found: Messages, inputs: tuple[Node, ...], readers: dict[tuple[int
         polynomials=found.polynomials,
         by_pair=isinstance(found.table, PairRadial),
     )
-    return Convolve(spec, tuple(mixing), found.table)(*xs, *inputs[-1 if found.table else -2 :])
+    return Convolve(spec, tuple(mixing), found.table, found.is_sum)(*xs, *inputs[-1 if found.table else -2 :])
