@@ -10,6 +10,8 @@ from atomjit.kernels.messages import coupled_rows
 from atomjit.kernels.spec import NUMBERS, Path, Polynomial, Spec, Term
 from atomjit.kernels.table import CPU_DEGREE, LOOKUP_CELLS
 
+_CACHE_LINE = 16  # numbers of a table
+
 
 def generate(spec: Spec, vectors: Vectors) -> str:
     """Every channel count in `spec` must be a multiple of two vectors."""
@@ -113,6 +115,12 @@ class _Generator:
         for n in reversed(range(CPU_DEGREE)):
             yield f"{w} = {w} * u + {k[n]};" + (f" slope = slope * u + {w};" if slope and n else "")
 
+    def prefetch(self, path: Path, vectors: int, ahead: int) -> Iterator[str]:
+        """The same part of the table for a later edge. One table stays in the cache, but one for each pair does not."""
+        start, size = path.column * (CPU_DEGREE + 1), vectors * self.lanes * (CPU_DEGREE + 1)
+        for offset in range(start, start + size, _CACHE_LINE) if self.spec.by_pair else ():
+            yield f"__builtin_prefetch(radials[e + {ahead}] + c * {CPU_DEGREE + 1} + {offset});"
+
     def edge_header(self, source: int) -> str:
         rows, channels = self.spec.inputs[source]
         position = " V u = SPLAT(place[e]);" if self.tabulated else ""
@@ -160,6 +168,7 @@ class _Generator:
         yield f"if (resume) {{ {' '.join(f'{name} = {place};' for name, place in sums.items())} }}"
         yield f"for (long e = begin; e < end; e++) {{ {self.edge_header(path.source)}"
         yield self.channel_header()
+        yield from self.prefetch(path, len(group_of), ahead=3)
         for v in group_of:
             yield from self.radial(path, v)
         yield from self.forward_terms(path, uses, group_of)
@@ -254,6 +263,7 @@ class _Generator:
         by_w, by_x = gradients(w * x, back, w, x)
         yield "{ " + " ".join(f"V {y} = SPLAT(y[{h} * LANES]);" for h, y in ys.items())
         yield f"for (long c = 0; c < {channels}; c += LANES) {{ V dw; {self.channel_header()}"
+        yield from self.prefetch(path, 1, ahead=1)
         yield from self.radial(path, 0, slope=True)
         for row, (a, group) in enumerate(groupby(enumerate(pairs), key=lambda item: item[1][0])):
             yield f"{{ V xa = AT(x_c + {a * channels}), wx = {w * x}, g, back;"
