@@ -18,7 +18,7 @@ print(jax.devices()[0].device_kind, "with JAX", jax.__version__)'
 ATOMJIT_TEST_MODEL=$model timeout 240 "$python" -m pytest -q -k card "$here"/../tests/kernels/test_gpu*.py
 
 speed() {
-    timeout "$1" "$python" "$here/speed.py" --models "$model" --device cuda --peer-atoms 0 \
+    timeout "$1" "$python" "$here/speed.py" --models "$model" --device cuda --peer-atoms 0 --structures crystal \
         --kernel "$2" --output "$here/results/gpu-$2" --repeats $3
 }
 echo "Fused kernel"

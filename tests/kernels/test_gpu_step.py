@@ -61,7 +61,7 @@ def test_interpreted_step_gives_the_forces_and_stress_of_the_usual_one(nequix, m
 
 @pytest.fixture(scope="module")
 def fused():
-    return load(MODEL, kernel="fused", device="cuda")
+    return load(MODEL, device="cuda")
 
 
 @pytest.fixture(scope="module")

@@ -37,8 +37,8 @@ def assert_parity(row, fused):
     [
         ("schnet", 0),
         ("message-passing", 0),
-        ("nequix-torch", 4),
-        ("sevennet-multi-modal", 5),
+        pytest.param("nequix-torch", 4, marks=pytest.mark.slow),
+        pytest.param("sevennet-multi-modal", 5, marks=pytest.mark.slow),
         pytest.param("sevennet-fine-tuned", 5, marks=pytest.mark.slow),
         pytest.param("sevennet-0_22may2024", 5, marks=pytest.mark.slow),
         pytest.param("sevennet-mf-ompa", 5, marks=pytest.mark.slow),

@@ -72,8 +72,7 @@ def _first_to_pass(
 
 
 def assemble(program: Program, key: str | None, settings: Settings, by_pair: bool = True) -> tuple[Engine, Report]:
-    # The GPU kernel has not been run on hardware, so it must be asked for.
-    if settings.kernel == "xla" or (settings.kernel == "auto" and settings.device.platform != "cpu"):
+    if settings.kernel == "xla":
         return _first_to_pass(program, key, settings, [None])
     try:
         engine, report = _first_to_pass(program, key, settings, _fusions(settings, by_pair))
