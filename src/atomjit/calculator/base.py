@@ -54,9 +54,12 @@ class ModelCalculator(BaseCalculator):
         old, new = _state(self.atoms), _state(atoms)
         return [] if old == new else [name for name, a, b in zip(_COMPARED, old, new, strict=True) if a != b]
 
+    def _warn_once_of_charge(self, atoms: Atoms) -> None:
+        self._warned_of_charge = self._warned_of_charge or warn_if_charged(atoms, self._model_name)
+
     def get_property(self, name: str, atoms: Atoms | None = None, allow_calculation: bool = True) -> Any:
-        if atoms is not None and not self._warned_of_charge:
-            self._warned_of_charge = warn_if_charged(atoms, self._model_name)
+        if atoms is not None:  # here too, because a change of charge alone starts no calculation
+            self._warn_once_of_charge(atoms)
         try:
             with self._turn():
                 return super().get_property(name, atoms, allow_calculation)
@@ -81,8 +84,7 @@ class ModelCalculator(BaseCalculator):
             self.results = {}
             if self.check_state(atoms):
                 self.atoms = atoms.copy()
-            if not self._warned_of_charge:
-                self._warned_of_charge = warn_if_charged(atoms, self._model_name)
+            self._warn_once_of_charge(atoms)
             result = self._predict(atoms)
             for warning in result.warnings:  # before the results are kept, in case warnings are errors
                 warnings.warn(warning, stacklevel=2)

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from ase import Atoms
 from ase.calculators.calculator import BaseCalculator
 
 from atomjit.program.program import Program
@@ -20,7 +19,7 @@ _UNITS = "eV/atom", "eV/Å", "eV/Å³"
 def compare_with_authors(program: Program, calculator: Callable[[], BaseCalculator], package: str) -> str:
     """Return a line for the report, or refuse. One probe serves, as some calculators compile for every size."""
     probe = max(program.probes, key=lambda probe: (len(set(probe.numbers)), len(probe.numbers)))
-    atoms = Atoms(probe.numbers, probe.positions, cell=probe.cell, pbc=True)
+    atoms = probe.atoms
     try:
         atoms.calc = calculator()
         theirs = atoms.get_potential_energy() / len(atoms), atoms.get_forces(), atoms.get_stress()
