@@ -49,6 +49,32 @@ def test_only_what_is_missing_or_clashes_is_added_and_only_once(index, capfd):
     assert "Nothing had to be added" in capfd.readouterr().out
 
 
+def test_a_bare_requirement_comes_without_its_dependencies(index):
+    write_wheel(index, "toy_model", "1.0", "torch<1", "cluster")
+    FAMILIES["toy"] = dataclasses.replace(TOY, bare=("toy-model",))
+    assert main(["install", "toy"]) == 0
+    assert [path.name for path in added_folder(TOY).glob("*.py")] == ["toy_model.py"]
+
+
+def test_another_version_is_refused_until_the_required_one_is_put_before_it(index):
+    write_wheel(index, "e3nn", "0.0.1")
+    FAMILIES["toy"] = toy = dataclasses.replace(TOY, requirements={"e3nn": "==0.0.1"}, authors="e3nn")
+    with pytest.raises(
+        MissingExtraError, match=rf"needs e3nn==0.0.1, not the installed {version('e3nn')}.*install toy"
+    ):
+        require_packages(toy, "Converting")
+    assert main(["install", "toy"]) == 0
+    assert require_packages(toy, "Converting") == {"e3nn": "0.0.1"}
+
+
+def test_a_family_that_needs_a_newer_python_says_so(index, capfd):
+    FAMILIES["toy"] = toy = dataclasses.replace(TOY, python=(3, 99))
+    with pytest.raises(MissingExtraError, match=r"toy-model needs Python 3\.99 or later"):
+        require_packages(toy, "Converting")
+    assert main(["install", "toy"]) == 1
+    assert "needs Python 3.99" in capfd.readouterr().err
+
+
 def test_a_failed_install_says_so_and_leaves_nothing(index, capfd):
     write_wheel(index, "toy_model", "1.0", "e3nn==0.0.1")
     assert main(["install", "toy"]) == 1

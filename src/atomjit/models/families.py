@@ -11,6 +11,14 @@ class Family:
     suffixes: tuple[str, ...]  # of its checkpoints, the published form first
     runs_code: bool = False  # whether opening a checkpoint does
     extra: str | None = None  # of atomjit, that installs the requirements among the user's own packages
+    # Requirements that are installed without their dependencies, which include GPU, cluster or logging libraries, or
+    # another torch. What a conversion does import of those is among the other requirements.
+    bare: tuple[str, ...] = ()
+    python: tuple[int, int] = (3, 11)  # the oldest that the requirements run on
+
+
+def _any(names: str) -> dict[str, str]:
+    return dict.fromkeys(names.split(), "")
 
 
 _TORCH = {"torch": ">=2.11"}
@@ -20,4 +28,63 @@ NEQUIX = Family("nequix", {**_TORCH, "e3nn": ">=0.5"}, "nequix", (".nqx", ".pt")
 SEVENNET = Family(
     "sevennet", {"sevenn": ">=0.13,<0.14", **_TORCH, "e3nn": ">=0.5"}, "sevenn", (".pth",), extra="sevennet"
 )
-FAMILIES = {family.name: family for family in (MACE, NEQUIP, NEQUIX, SEVENNET)}
+MATGL = Family(
+    "matgl",
+    {"matgl": "==2.0.4", **_TORCH, **_any("lightning pymatgen-core torch-geometric")},
+    "matgl",
+    ("",),
+    bare=("matgl",),
+)
+CHGNET = Family(
+    "chgnet",
+    {"chgnet": ">=0.4.2,<0.5", **_TORCH, **_any("nvidia-ml-py3 pymatgen")},
+    "chgnet",
+    (".pth.tar",),
+    bare=("chgnet",),
+)
+MATTERSIM = Family(
+    "mattersim",
+    {
+        "mattersim": "==1.2.3",
+        **_TORCH,
+        **_any("deprecated loguru pymatgen-core requests torch-ema torch-geometric torch-runstats torchmetrics"),
+    },
+    "mattersim",
+    (".pth",),
+    bare=("mattersim",),
+)
+ORB = Family(
+    "orb",
+    {"orb-models": "==0.7.0", **_TORCH, "nvalchemi-toolkit-ops": ">=0.3.1,<0.4", **_any("cached-path dm-tree")},
+    "orb-models",
+    (".ckpt",),
+    bare=("orb-models",),
+    python=(3, 12),
+)
+PET = Family("pet", {"metatrain": "==2026.4.1", **_TORCH}, "metatrain", (".ckpt",), runs_code=True)
+FAIRCHEM = Family(
+    "fairchem",
+    {
+        "fairchem-core": "==2.24.0",
+        **_TORCH,
+        "e3nn": ">=0.5",
+        "setuptools": "<81",
+        **_any("ase-db-backends backoff clusterscope huggingface-hub hydra-core monty numba orjson submitit"),
+        **_any("torchtnt wandb websockets"),
+    },
+    "fairchem-core",
+    (".pt",),
+    runs_code=True,
+    bare=("fairchem-core",),
+)
+ANI = Family(
+    "ani",
+    {"torchani": "==2.9.0", **_TORCH, **_any("h5py huggingface-hub")},
+    "torchani",
+    (".pt",),
+    bare=("torchani",),
+)
+FAMILIES = {
+    family.name: family
+    for family in (MACE, NEQUIP, NEQUIX, SEVENNET, MATGL, CHGNET, MATTERSIM, ORB, PET, FAIRCHEM, ANI)
+}

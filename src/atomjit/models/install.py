@@ -12,13 +12,14 @@ from pathlib import Path
 from filelock import SoftFileLease
 
 from atomjit.models.families import Family
-from atomjit.models.packages import KIND, added_folder, folder_name, search_path
+from atomjit.models.packages import KIND, added_folder, folder_name, require_python, search_path
 from atomjit.support.cache import cache_folder, existing_folder
 from atomjit.support.errors import ModelError
 
 
 def install(family: Family) -> list[str]:
     """Return the packages that were added, which is none if the family is ready."""
+    require_python(family)
     if find_spec("pip") is None:
         raise ModelError("atomjit install needs pip. Add it with 'python -m ensurepip' or 'uv pip install pip'.")
     parent = cache_folder(KIND)
@@ -46,12 +47,19 @@ def install(family: Family) -> list[str]:
 
 def _lacking(family: Family, path: list[str]) -> list[str]:
     """What pip would install on this path. Asked for a target folder at once, it would fetch torch again."""
-    requirements = [name + specifier for name, specifier in family.requirements.items()]
+    bare = [name + family.requirements[name] for name in family.bare]
+    whole = [name + specifier for name, specifier in family.requirements.items() if name not in family.bare]
+    return sorted(_planned(family, path, bare, "--no-deps") + _planned(family, path, whole))
+
+
+def _planned(family: Family, path: list[str], requirements: list[str], *options: str) -> list[str]:
+    if not requirements:
+        return []
     with tempfile.TemporaryDirectory(prefix="atomjit-") as folder:
         report = Path(folder, "report.json")
-        _pip(family, path, "--dry-run", "--report", str(report), *requirements)
+        _pip(family, path, "--dry-run", "--report", str(report), *options, *requirements)
         packages = [entry["metadata"] for entry in json.loads(report.read_text("utf-8"))["install"]]
-    return sorted(f"{package['name']}=={package['version']}" for package in packages)
+    return [f"{package['name']}=={package['version']}" for package in packages]
 
 
 def _pip(family: Family, path: list[str], *arguments: str) -> None:

@@ -9,6 +9,8 @@ import sys
 from importlib.metadata import Distribution, distributions
 from pathlib import Path
 
+from packaging.specifiers import SpecifierSet
+
 from atomjit.models.families import Family
 from atomjit.support.cache import digest, existing_folder
 from atomjit.support.errors import MissingExtraError
@@ -38,12 +40,28 @@ def missing_package(family: Family, purpose: str, package: str) -> MissingExtraE
     return MissingExtraError(f"{purpose} needs {package}. Set it up, once, with: atomjit install {family.name}{other}")
 
 
+def require_python(family: Family) -> None:
+    if sys.version_info < family.python:
+        needed, running = ("{}.{}".format(*version) for version in (family.python, sys.version_info))
+        raise MissingExtraError(
+            f"{family.authors} needs Python {needed} or later, and this is {running}. Run 'atomjit install "
+            f"{family.name}' and 'atomjit export' on a newer one. The exported file loads here."
+        )
+
+
 def require_packages(family: Family, purpose: str) -> dict[str, str]:
-    """The versions that a conversion would use, found without importing anything."""
+    """The versions that a conversion would use, found without importing anything.
+
+    Another version than the required one is refused: it may read the same weights and give other results, and the
+    authors' calculator would agree with those.
+    """
+    require_python(family)
     versions = {}
     for name in dict.fromkeys([*family.requirements, family.authors]):
         if package := find_package(family, name):
-            versions[name] = package.version
+            versions[name], specifier = package.version, family.requirements.get(name, "")
+            if not SpecifierSet(specifier).contains(package.version, prereleases=True):
+                raise missing_package(family, purpose, f"{name}{specifier}, not the installed {package.version}")
         elif name in family.requirements:
             raise missing_package(family, purpose, name)
     return versions
