@@ -135,6 +135,35 @@ def test_standard_layers_and_torchscript_convert():
     assert_matches(potential, module, crystal())
 
 
+class Remembering(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.last = torch.zeros(1)
+
+    def forward(self, x):
+        self.last = x.tanh() * 2
+        return self.last.tanh() * x + x
+
+
+def swish(x):
+    return x * x.sigmoid() + 2 * x.tanh()
+
+
+def test_a_module_that_has_been_called_converts_with_its_warm_torchscript_and_kept_results():
+    def finish(self, data, x):
+        self.kept = {"features": x, "data": data}
+        return self.scripted(function(x)).sum(1)
+
+    function = torch.jit.script(swish)
+    module = Pair(finish, scripted=torch.jit.script(Remembering()))
+    for _ in range(3):  # TorchScript optimises on a later call
+        in_torch(module, crystal())
+    kept = module.kept["features"]
+    potential = convert(module)
+    assert module.kept["features"] is kept and not kept.is_leaf
+    assert_matches(potential, module, crystal())
+
+
 def test_no_grad_and_detach_stop_the_gradient_as_in_torch():
     def finish(self, data, x):
         with torch.no_grad():

@@ -84,5 +84,21 @@ def size_dependent(place: Place) -> Fault:
     )
 
 
+def chance(place: Place) -> Fault:
+    return Fault(
+        "The energy depends on the random numbers drawn here, so it is no function of the structure.",
+        "Switch the draw off in evaluation mode, or replace it with a value of your choice.",
+        place,
+    )
+
+
+def direct_forces() -> ConversionError:
+    return ConversionError(
+        "The module predicts forces directly: those that it returns are not the gradient of its energy. atomjit gives "
+        "only that gradient, which would be another model, so it was refused. Use a conservative version of the "
+        "model; or, if the gradient is what you want, wrap it in a module that returns the energy alone."
+    )
+
+
 def refusal(faults: Iterable[Fault]) -> ConversionError:
     return ConversionError("\n".join(["The module cannot be converted:", *dict.fromkeys(map(str, faults))]))

@@ -59,7 +59,23 @@ def private_copy(module: torch.nn.Module, widen: bool = True) -> torch.nn.Module
         raise ConversionError(
             f"Conversion works on a copy, and the module cannot be copied: {error}. Remove that attribute first."
         ) from error
+    _forget_optimisations(private)
     return private.to(_CPU, torch.float64 if widen else None).eval()
+
+
+def _forget_optimisations(module: torch.nn.Module) -> None:
+    """TorchScript that has run before caches a plan that detaches and fuses, and a copy shares that plan."""
+    scripts: list[Any] = [part._c for part in module.modules() if isinstance(part, torch.jit.ScriptModule)]
+    methods = [script._get_method(name) for script in scripts for name in script._method_names()]
+    # Any scripted function may be called from a forward. Other modules' methods are listed with them.
+    unit: Any = torch.jit._state._python_cu
+    functions = [
+        f
+        for f in unit.get_functions()
+        if not any(isinstance(x.type(), torch.ClassType) for x in islice(f.graph.inputs(), 1))
+    ]
+    for code in (*methods, *functions):
+        code._debug_flush_compilation_cache()
 
 
 def _on_cpu(value: Any) -> Any:

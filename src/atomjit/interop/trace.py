@@ -14,7 +14,8 @@ from atomjit.interop.aliasing import Aliases
 from atomjit.interop.faults import Fault, Missing, Place, current_place
 from atomjit.interop.isolation import InFloat64, OnCpu
 from atomjit.interop.lowering import LOWERINGS
-from atomjit.interop.lowering.indexing import has_known_length, is_mask
+from atomjit.interop.lowering.counting import is_countable, is_tally
+from atomjit.interop.lowering.indexing import is_mask
 from atomjit.interop.lowering.registry import Out, UnsupportedError, dtype_name
 from atomjit.interop.whole import Whole
 from atomjit.program import build
@@ -107,7 +108,7 @@ class Tracer(InFloat64):
         name, lowering = str(func), _lowering(func)
         if func is aten.detach.default and not args[0].requires_grad:
             return [arguments[0]]  # torch's constructors detach their own results
-        if _has_data_dependent_shape(func, outs[0], arguments, options):
+        if _has_data_dependent_shape(func, arguments):
             self.faults.append(faults.data_dependent_shape(name, place))
             return [Node(Missing(self.faults[-1]), inputs, *out) for out in outs]
         if not any(tensor.numel() for tensor in tensors):
@@ -158,14 +159,19 @@ class Tracer(InFloat64):
 
     def read_out(self, value: Any, *tensors: Any) -> Any:
         """Account for a Python value that was taken from these tensors."""
-        nodes = ordered(*(self.node(tensor) for tensor in tensors if isinstance(tensor, torch.Tensor)))
+        read = [self.node(tensor) for tensor in tensors if isinstance(tensor, torch.Tensor)]
+        nodes = ordered(*read)
         sources = {source for node in nodes for source in node.sources}
         if sources <= {"weights"}:
             self.frozen.update(node.op.name for node in nodes if isinstance(node.op, ops.Weight))
         elif isinstance(value, bool):
             self.tests.append(current_place())
             return not value if self._overturn == len(self.tests) - 1 else value
-        elif isinstance(value, int) and sources <= _INDEX_INPUTS and all(map(_keeps_sizes, nodes)):
+        elif (
+            isinstance(value, int)
+            and sources <= _INDEX_INPUTS
+            and all(map(_keeps_sizes, ordered(*read, known=_is_total)))
+        ):
             self.sizes.append((value, current_place()))
         else:
             self.faults.append(faults.value_read(current_place()))
@@ -215,14 +221,20 @@ def _functional_twin(func: Any) -> Any:
     return next((op for op in overloads if not op._schema.is_mutable and signature(op) == signature(func)), None)
 
 
-def _has_data_dependent_shape(func: Any, out: Out, arguments: tuple, options: dict) -> bool:
+def _has_data_dependent_shape(func: Any, arguments: tuple) -> bool:
     if torch.Tag.dynamic_output_shape not in func.tags:
         return False
     if func is aten.index.Tensor:
         return any(is_mask(index) and index.sources for index in arguments[1])
-    if func is aten.bincount.default and has_known_length(out, *arguments, **options):
+    if func is aten.bincount.default and is_countable(arguments[0]):
+        return False
+    if func is aten.repeat_interleave.Tensor and is_tally(arguments[0]):
         return False
     return any(isinstance(leaf, Node) and leaf.sources for leaf in tree_leaves(arguments))
+
+
+def _is_total(node: Node) -> bool:
+    return node.op == ops.Reduce("sum", (0,)) and is_tally(node.inputs[0])
 
 
 def _keeps_sizes(node: Node) -> bool:

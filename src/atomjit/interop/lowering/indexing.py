@@ -11,9 +11,7 @@ from atomjit.program import build
 from atomjit.program import operators as ops
 from atomjit.program.build import apply
 from atomjit.program.evaluate import NUMPY, evaluate
-from atomjit.program.graph import FLOAT, Counts, Node, ordered, with_dim
-
-_COUNTABLE = {"batch", "edge_index", "counts"}
+from atomjit.program.graph import FLOAT, Counts, Node, with_dim
 
 
 def _flat(x: Node) -> Node:
@@ -22,6 +20,8 @@ def _flat(x: Node) -> Node:
 
 @lowers("index_select")
 def _index_select(out: Out, x: Node, dim: int, index: Node) -> Node:
+    if x.op == ops.Iota():
+        return build.reshape(build.cast(index, out.dtype), out.shape)
     return build.reshape(build.take(at_least_1d(x), _flat(index), axis_of(x, dim)), out.shape)
 
 
@@ -136,18 +136,6 @@ def _index_reduce(
 @lowers("index_add")
 def _index_add(out: Out, x: Node, dim: int, index: Node, rows: Node, alpha: float = 1) -> Node:
     return _index_reduce(out, x, dim, index, rows if alpha == 1 else apply("multiply", rows, alpha), "add")
-
-
-def has_known_length(out: Out, x: Node, weights: Any = None, minlength: int = 0) -> bool:
-    """Whether a `bincount` counts atoms by structure, or edges by atom, so that its length is one of the counts."""
-    plain = ops.Input | ops.Slice | ops.Reshape | ops.Cast
-    return x.sources <= _COUNTABLE and all(isinstance(node.op, plain) for node in ordered(x))
-
-
-@lowers("bincount")
-def _bincount(out: Out, x: Node, weights: Node | None = None, minlength: int = 0) -> Node:
-    rows = build.broadcast(operand(1 if weights is None else weights, out.dtype), x.shape)
-    return build.scatter("add", build.full(out.shape, 0, out.dtype), x, rows)
 
 
 def is_mask(index: Node | None) -> bool:

@@ -30,8 +30,8 @@ def _full(out: Out, *args: Any, **options: Any) -> Node:
 @lowers("arange")
 def _arange(out: Out, *bounds: float, **options: Any) -> Node:
     start, step = (bounds[0] if len(bounds) > 1 else 0), (bounds[2] if len(bounds) > 2 else 1)
-    steps = build.apply("multiply", build.cast(build.iota(out.shape[0]), out.dtype), step)
-    return build.apply("add", steps, start)
+    steps = build.cast(build.iota(out.shape[0]), out.dtype)
+    return steps if (start, step) == (0, 1) else build.apply("add", build.apply("multiply", steps, step), start)
 
 
 @lowers("eye")

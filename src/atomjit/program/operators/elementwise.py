@@ -8,15 +8,17 @@ from atomjit.kernels.spec import Array
 from atomjit.program.backends import Run
 from atomjit.program.domains import (
     Domain,
+    Kind,
     Pointer,
     Reads,
+    Rows,
     across_the_batch,
     computed,
     row_by_row,
 )
-from atomjit.program.graph import FLOAT, Node, Operator, Shape, common_shape
-from atomjit.program.operators.arranging import Reshape
-from atomjit.program.operators.leaves import Iota, Scalar
+from atomjit.program.graph import FLOAT, STRUCTURES, Node, Operator, Shape, common_shape
+from atomjit.program.operators.arranging import Reshape, Slice
+from atomjit.program.operators.leaves import Input, Iota, Scalar
 
 _COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
 _PREDICATES = _COMPARISONS | {"isnan", "isinf"}
@@ -41,6 +43,21 @@ def _is_below(offset: Node, stride: int) -> bool:
     return False
 
 
+def is_ptr_difference(node: Node) -> bool:
+    """Whether this is ptr[1:] - ptr[:-1], the number of atoms in each structure."""
+    match node:
+        case Node(
+            Elementwise("subtract"), (Node(Slice(0, 1, 1), (ptr,)) as ends, Node(Slice(0, 0, 1), (same,)) as starts)
+        ):
+            whole = ends.shape == starts.shape and node.shape in ((STRUCTURES,), _one_fewer(ptr))
+            return whole and ptr.op == same.op == Input("ptr")
+    return False
+
+
+def _one_fewer(vector: Node) -> Shape:
+    return tuple(dim - 1 for dim in vector.shape if isinstance(dim, int))
+
+
 @dataclass(frozen=True)
 class Elementwise(Operator):
     function: str  # one of FUNCTIONS
@@ -55,6 +72,8 @@ class Elementwise(Operator):
         return "bool" if self.function in _PREDICATES else inputs[-1].dtype
 
     def domain(self, node: Node) -> Domain:
+        if node.shape == (STRUCTURES,) and is_ptr_difference(node):
+            return Domain(Rows(Kind.STRUCTURE, 0), Reads.STRUCTURE)
         pointers = [x.domain.pointer for x in node.inputs]
         match self.function, pointers, [x.op for x in node.inputs]:
             case "multiply", [Pointer() as pointer, None], [_, Scalar(int(factor))] if factor > 0:
