@@ -6,16 +6,18 @@ from atomjit.models.families import FAMILIES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("family", metavar="FAMILY", choices=FAMILIES, help=", ".join(FAMILIES))
+    names = list(dict.fromkeys(family.adapter for family in FAMILIES.values()))
+    parser.add_argument("family", metavar="FAMILY", choices=names, help=", ".join(names))
 
 
 def run(arguments: argparse.Namespace) -> int:
     from atomjit.models.install import install
     from atomjit.models.packages import added_folder
 
-    family = FAMILIES[arguments.family]
-    if added := install(family):
-        print(f"{family.name} is ready. {len(added)} package(s) were put in {added_folder(family)}.")
-    else:
-        print(f"{family.name} is ready. Nothing had to be added.")
+    changes = [
+        f"{len(added)} package(s) were put in {added_folder(family)}."
+        for family in FAMILIES.values()
+        if family.adapter == arguments.family and (added := install(family))
+    ]
+    print(f"{arguments.family} is ready.", *changes or ["Nothing had to be added."])
     return 0

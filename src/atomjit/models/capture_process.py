@@ -25,7 +25,7 @@ def main(output: str, family: str, path: str, name: str, head: str | None = None
 
 def checked_program(family: Family, path: Path, name: str, head: str | None) -> Program:
     try:
-        adapter = import_module(f"atomjit.models.{family.name}")
+        adapter = import_module(f"atomjit.models.{family.adapter}")
     except ModuleNotFoundError as error:  # a dependency of a requirement
         raise missing_package(family, f"Converting {name}", str(error.name)) from error
     built = adapter.build(path, head)

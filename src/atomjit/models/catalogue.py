@@ -4,7 +4,7 @@ import os
 import re
 from dataclasses import dataclass, replace
 
-from atomjit.models.families import MACE, NEQUIX, SEVENNET, Family
+from atomjit.models.families import MACE, MATGL_2, NEQUIX, SEVENNET, Family
 
 DEFAULT_MODEL = "sevennet-0"
 NEQUIX_URL = "https://github.com/atomicarchitects/nequix/raw/9c852a9c4cce69ae5e75bc5a2cf670be21ff8c28/models/"
@@ -12,6 +12,7 @@ _SEVENNET_URL = "https://github.com/MDIL-SNU/SevenNet/releases/download/"
 _MACE_MP_URL = "https://github.com/ACEsuit/mace-mp/releases/download/"
 _MACE_FOUNDATIONS_URL = "https://github.com/ACEsuit/mace-foundations/releases/download/"
 _MACE_OFF_URL = "https://raw.githubusercontent.com/ACEsuit/mace-off/main/mace_off23/"
+_MATGL_URL = "https://github.com/materialsvirtuallab/matgl/raw/e9cde229/pretrained_models/"
 _ASL = "the Academic Software License, which forbids commercial use (https://github.com/gabor1/ASL)"
 
 
@@ -159,6 +160,16 @@ CATALOGUE = {
         _mace_off("mace-off23-small", "small"),
         _mace_off("mace-off23", "medium"),
         _mace_off("mace-off23-large", "large"),
+        NamedModel(
+            "tensornet-matpes-pbe",
+            MATGL_2,
+            "548e6b9507dc5a481a15fd501f5ac2c3987d57ae534ab26ef8fb2a98bb5c2da4",
+            5.0,
+            "MatPES (PBE), version 2025.1",
+            "BSD-3-Clause",
+            "Simeon and De Fabritiis, arXiv:2306.06482; Kaplan and others, arXiv:2503.04070",
+            url=_MATGL_URL + "TensorNet-MatPES-PBE-v2025.1-PES",
+        ),
     )
 }
 

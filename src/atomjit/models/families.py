@@ -1,11 +1,11 @@
 """The families of checkpoints that `load` converts. A further one is a row here, and a module with `build`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
 class Family:
-    name: str  # for `atomjit install`, and of the module under atomjit.models that has build(path, head)
+    name: str  # the adapter's, with a suffix if its checkpoints need another release of the authors' package
     requirements: dict[str, str]  # distribution to version specifier; their versions shape a conversion
     authors: str  # the distribution with the authors' own calculator, which need not be a requirement
     suffixes: tuple[str, ...]  # of its checkpoints, the published form first
@@ -15,6 +15,12 @@ class Family:
     # another torch. What a conversion does import of those is among the other requirements.
     bare: tuple[str, ...] = ()
     python: tuple[int, int] = (3, 11)  # the oldest that the requirements run on
+    files: tuple[str, ...] = ()  # where a checkpoint is a folder, what it holds
+
+    @property
+    def adapter(self) -> str:
+        """For `atomjit install`, and of the module under atomjit.models that has build(path, head)."""
+        return self.name.partition("-")[0]
 
 
 def _any(names: str) -> dict[str, str]:
@@ -30,11 +36,14 @@ SEVENNET = Family(
 )
 MATGL = Family(
     "matgl",
-    {"matgl": "==2.0.4", **_TORCH, **_any("lightning pymatgen-core torch-geometric")},
+    {"matgl": "==4.1.2", **_TORCH, **_any("huggingface-hub lightning pymatgen-core torch-geometric")},
     "matgl",
     ("",),
     bare=("matgl",),
+    files=("model.json", "model.pt", "state.pt"),
 )
+# matgl 2.2 turned TensorNet's edges round. It still reads earlier weights, and gives ten times their force error.
+MATGL_2 = replace(MATGL, name="matgl-2", requirements=MATGL.requirements | {"matgl": "==2.0.4"})
 CHGNET = Family(
     "chgnet",
     {"chgnet": ">=0.4.2,<0.5", **_TORCH, **_any("nvidia-ml-py3 pymatgen")},
@@ -86,5 +95,5 @@ ANI = Family(
 )
 FAMILIES = {
     family.name: family
-    for family in (MACE, NEQUIP, NEQUIX, SEVENNET, MATGL, CHGNET, MATTERSIM, ORB, PET, FAIRCHEM, ANI)
+    for family in (MACE, NEQUIP, NEQUIX, SEVENNET, MATGL, MATGL_2, CHGNET, MATTERSIM, ORB, PET, FAIRCHEM, ANI)
 }

@@ -1,9 +1,10 @@
 """Telling model files apart without importing torch or running anything in them."""
 
+import json
 import zipfile
 from pathlib import Path
 
-from atomjit.models.families import MACE, NEQUIP, NEQUIX, SEVENNET, Family
+from atomjit.models.families import MACE, MATGL, MATGL_2, NEQUIP, NEQUIX, SEVENNET, Family
 from atomjit.support.errors import ModelError
 
 _KNOWN = "a Nequix .nqx or .pt, a SevenNet .pth, a MACE .model, a NequIP .nequip.zip or an .atomjit export"
@@ -11,6 +12,8 @@ _KNOWN = "a Nequix .nqx or .pt, a SevenNet .pth, a MACE .model, a NequIP .nequip
 
 def family_of(path: Path) -> Family | None:
     """The family that a checkpoint's contents belong to, or None for an export."""
+    if path.is_dir():
+        return _family_of_folder(path)
     with path.open("rb") as file:
         start = file.read(64)
     if start.startswith(b'{"'):
@@ -33,6 +36,34 @@ def require_consent(family: Family, path: Path) -> None:
     suffix = family.suffixes[0]
     if family.runs_code and not path.name.lower().endswith(suffix):
         raise ModelError(f"{path} is a pickle, which runs code. If you trust it, rename it to end in {suffix}.")
+
+
+def _family_of_folder(path: Path) -> Family:
+    """Any matgl opens these weights, but only some releases compute the function that they were trained in."""
+    try:
+        saved = json.loads((path / "model.json").read_bytes())
+        model = saved["kwargs"].get("model", saved)
+        kind, version, module = model["@class"], model["@model_version"], model["@module"]
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise damaged(path / "model.json") from error
+    if model is saved or kind not in ("TensorNet", "M3GNet"):
+        what = f"a bare {kind}" if model is saved else f"a {kind}"
+        raise ModelError(f"{path} holds {what}. Of matgl's models, a Potential with a TensorNet or M3GNet loads.")
+    # Version 4 went back to version 1's module names, and is told from it by this setting.
+    current = "compile_model" in saved["kwargs"] and not module.endswith(("_dgl", "_pyg"))
+    if kind == "TensorNet" and (current or module.endswith("_pyg")) and version in (1, 2):
+        return MATGL_2 if version == 1 else MATGL
+    if kind == "M3GNet" and current and version == 2:
+        return MATGL
+    if kind == "M3GNet" and not current:
+        raise ModelError(
+            f"{path} is an M3GNet from before matgl 4. Those releases mixed up the bonds of its three-body term, so "
+            "its energy depends on the order of the atoms. Use a TensorNet, or train it again in matgl 4.1 or later."
+        )
+    raise ModelError(
+        f"{path} is a {kind} from matgl's DGL back end or from an unknown release, so its results cannot be checked. "
+        "Give one that matgl 2 to 4 saved with PyTorch Geometric."
+    )
 
 
 def _family_of_archive(path: Path) -> Family:

@@ -59,7 +59,7 @@ def read_program(model: str | os.PathLike[str], head: str | None = None) -> Prog
     family = family_of(path)
     if family is not None:
         require_consent(family, path)
-        name = path.stem.removesuffix(f".{family.name}")
+        name = path.name if family.files else path.stem.removesuffix(f".{family.name}")
         return dataclasses.replace(load_program(_converted(family, path, head, name)), name=name)
     if head is not None:
         raise ModelError(f"{path} is an export, whose head was chosen when it was made. Leave out head={head!r}.")

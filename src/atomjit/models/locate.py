@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from atomjit.models.catalogue import CATALOGUE, NamedModel, named, usual_spelling
+from atomjit.models.families import MATGL
 from atomjit.models.formats import family_of
 from atomjit.models.packages import find_package, require_packages
 from atomjit.support.cache import cache_folder, scratch_folder
@@ -20,23 +21,34 @@ def locate(model: str | os.PathLike[str]) -> Path:
     if entry := named(model):
         return _locate_named(entry)
     path = Path(os.path.expanduser(model))
-    if os.path.isfile(path):
-        return path
+    if path.name in MATGL.files and _is_checkpoint(path.parent):
+        return path.parent.absolute()
+    if _is_checkpoint(path) and str(model):
+        return path if path.name else path.absolute()
     if os.path.isdir(path) and str(model):
-        raise ModelError(f"{path} is a folder. Give the model file inside it.")
+        raise ModelError(
+            f"{path} is a folder, and lacks matgl's {', '.join(MATGL.files)}. Give the model file inside it."
+        )
     close = difflib.get_close_matches(usual_spelling(str(model)), CATALOGUE, n=1, cutoff=0.8)
     hint = f" Did you mean {close[0]}?" if close else ""
     raise ModelError(f"There is no model or file named {str(model)!r}.{hint} The names are {', '.join(CATALOGUE)}.")
 
 
 def sha256_of(path: Path) -> str:
+    """For a folder, that of its files' hashes in a row."""
+    if path.is_dir():
+        return hashlib.sha256("".join(sha256_of(path / name) for name in MATGL.files).encode()).hexdigest()
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def _is_checkpoint(path: Path) -> bool:
+    return os.path.isfile(path) or all(os.path.isfile(path / name) for name in MATGL.files)
+
+
 def _locate_named(model: NamedModel) -> Path:
     require_packages(model.family, model.name)  # before the wait for a download, not after it
-    for path in filter(os.path.isfile, _given(model)):
+    for path in filter(_is_checkpoint, _given(model)):
         # Only the published form has a hash; the user converted any other.
         if path.name.endswith(model.family.suffixes[0]) and (fault := _fault(model, path)):
             remedy = f"Download it again from {model.url}" if model.url else f"Reinstall {model.family.authors}"
@@ -48,7 +60,7 @@ def _locate_named(model: NamedModel) -> Path:
     if model.url is None:
         raise ModelError(f"The installed {model.family.authors} lacks the weights of {model.name}. Reinstall it.")
     ours = cache_folder("downloads") / (model.name + model.family.suffixes[0])
-    for path in filter(os.path.isfile, (ours, *_authors_downloads(model))):
+    for path in filter(_is_checkpoint, (ours, *_authors_downloads(model))):
         if not _fault(model, path):
             return path
     return _download(model, model.url, ours)
@@ -59,7 +71,7 @@ def _given(model: NamedModel) -> Iterator[Path]:
     if folder := os.environ.get("ATOMJIT_MODELS"):
         names = [model.name + suffix for suffix in model.family.suffixes]
         names += [model.url.rpartition("/")[2]] if model.url else []
-        yield from (Path(folder).expanduser() / name for name in names)
+        yield from (Path(folder, inner, name).expanduser() for inner in ("", model.family.adapter) for name in names)
     if model.in_package and (package := find_package(model.family, model.family.authors)):
         yield Path(str(package.locate_file(model.in_package)))
 
@@ -86,10 +98,18 @@ def _download(model: NamedModel, url: str, path: Path) -> Path:
     def retrieve(folder: Path) -> Path:
         with tempfile.TemporaryDirectory(dir=folder) as temporary:
             partial = Path(temporary, path.name)
-            pooch.HTTPDownloader(progressbar=True)(url, str(partial), None)
+            for source, target in {f"{url}/{n}": partial / n for n in model.family.files}.items() or [(url, partial)]:
+                target.parent.mkdir(exist_ok=True)
+                pooch.HTTPDownloader(progressbar=True)(source, str(target), None)
             if fault := _fault(model, partial):
                 raise OSError(fault)
-            return partial.replace(folder / path.name)
+            if not partial.is_dir():
+                return partial.replace(folder / path.name)
+            # File by file, as a rename cannot replace a damaged folder, or one that another job has just filled.
+            (folder / path.name).mkdir(exist_ok=True)
+            for file in partial.iterdir():
+                file.replace(folder / path.name / file.name)
+            return folder / path.name
 
     try:
         try:

@@ -37,7 +37,9 @@ def find_package(family: Family, name: str) -> Distribution | None:
 
 def missing_package(family: Family, purpose: str, package: str) -> MissingExtraError:
     other = f' (or: pip install "atomjit[{family.extra}]")' if family.extra else ""
-    return MissingExtraError(f"{purpose} needs {package}. Set it up, once, with: atomjit install {family.name}{other}")
+    return MissingExtraError(
+        f"{purpose} needs {package}. Set it up, once, with: atomjit install {family.adapter}{other}"
+    )
 
 
 def require_python(family: Family) -> None:
@@ -45,7 +47,7 @@ def require_python(family: Family) -> None:
         needed, running = ("{}.{}".format(*version) for version in (family.python, sys.version_info))
         raise MissingExtraError(
             f"{family.authors} needs Python {needed} or later, and this is {running}. Run 'atomjit install "
-            f"{family.name}' and 'atomjit export' on a newer one. The exported file loads here."
+            f"{family.adapter}' and 'atomjit export' on a newer one. The exported file loads here."
         )
 
 
