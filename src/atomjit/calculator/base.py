@@ -9,11 +9,12 @@ from typing import Any
 from ase import Atoms
 from ase.calculators.calculator import BaseCalculator, PropertyNotImplementedError
 
+from atomjit.structures.charge import CHARGE_KEYS, SPIN_KEYS, warn_if_charged
+from atomjit.structures.needs import NOTHING_MORE, Needs
 from atomjit.structures.result import Result
-from atomjit.structures.validation import warn_if_charged
 from atomjit.support.errors import StructureError
 
-_COMPARED = ("positions", "numbers", "cell", "pbc")
+_COMPARED = ("positions", "numbers", "cell", "pbc", "info")
 
 
 class ModelCalculator(BaseCalculator):
@@ -24,6 +25,7 @@ class ModelCalculator(BaseCalculator):
     def __init__(self, model_name: str, parameters: dict[str, Any]) -> None:
         super().__init__(parameters=parameters)
         self._model_name = model_name
+        self._needs = NOTHING_MORE
         self._warned_of_charge = False
         self._locks: dict[int, threading.RLock] = {}
 
@@ -51,14 +53,14 @@ class ModelCalculator(BaseCalculator):
         """ASE's own comparison costs a tenth of a small step, and also looks at arrays that no model here reads."""
         if self.atoms is None:
             return list(_COMPARED)
-        old, new = _state(self.atoms), _state(atoms)
+        old, new = _state(self.atoms, self._needs), _state(atoms, self._needs)
         return [] if old == new else [name for name, a, b in zip(_COMPARED, old, new, strict=True) if a != b]
 
     def _warn_once_of_charge(self, atoms: Atoms) -> None:
-        self._warned_of_charge = self._warned_of_charge or warn_if_charged(atoms, self._model_name)
+        self._warned_of_charge = self._warned_of_charge or warn_if_charged(atoms, self._model_name, self._needs)
 
     def get_property(self, name: str, atoms: Atoms | None = None, allow_calculation: bool = True) -> Any:
-        if atoms is not None:  # here too, because a change of charge alone starts no calculation
+        if atoms is not None:  # here too, because a change in a charge that is ignored starts no calculation
             self._warn_once_of_charge(atoms)
         try:
             with self._turn():
@@ -92,5 +94,6 @@ class ModelCalculator(BaseCalculator):
             self.results = {name: values[name] for name in self.implemented_properties if values[name] is not None}
 
 
-def _state(atoms: Atoms) -> tuple[bytes, ...]:
-    return atoms.positions.tobytes(), atoms.numbers.tobytes(), atoms.cell.array.tobytes(), atoms.pbc.tobytes()
+def _state(atoms: Atoms, needs: Needs) -> tuple[object, ...]:
+    stated = [repr(atoms.info.get(key)) for key in CHARGE_KEYS * needs.charge + SPIN_KEYS * needs.spin]
+    return atoms.positions.tobytes(), atoms.numbers.tobytes(), atoms.cell.array.tobytes(), atoms.pbc.tobytes(), stated

@@ -14,8 +14,8 @@ from ase import Atoms
 from ase.stress import voigt_6_to_full_3x3_stress
 from ase.units import Bohr, Ha
 
+from atomjit.structures.charge import warn_if_charged
 from atomjit.structures.result import Result
-from atomjit.structures.validation import warn_if_charged
 from atomjit.support.errors import AtomjitError, StructureError
 
 if TYPE_CHECKING:

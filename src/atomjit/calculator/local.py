@@ -10,6 +10,7 @@ from atomjit.models.catalogue import DEFAULT_MODEL
 from atomjit.models.load import load
 from atomjit.potential.engine import Batch
 from atomjit.potential.potential import Potential, engine_of, with_settings
+from atomjit.structures.charge import state_of
 from atomjit.structures.result import Result
 from atomjit.support.errors import ModelError, StructureError
 
@@ -58,6 +59,7 @@ class JaxCalculator(ModelCalculator):
             raise TypeError(f"potential must be a Potential, not {type(potential).__name__}. Use atomjit.load.")
         with self._turn():
             self._potential, self._model_name = potential, potential.name
+            self._needs = engine_of(potential).needs
             self.parameters.update(model=potential.name, dtype=potential.dtype)
             self.reset()
 
@@ -83,4 +85,5 @@ class JaxCalculator(ModelCalculator):
 def _still_valid(batch: Batch, atoms: Atoms) -> bool:
     (graph,) = batch.graphs
     same = graph.numbers.tobytes() == atoms.numbers.tobytes() and graph.pbc.tobytes() == atoms.pbc.tobytes()
+    same = same and graph.state == state_of(atoms, graph.needs)
     return same and batch.process == os.getpid() and graph.covers(atoms.positions, atoms.cell.array)

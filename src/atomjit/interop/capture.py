@@ -2,26 +2,41 @@
 
 import dis
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 from atomjit.interop import faults
 from atomjit.interop.calling import Model
 from atomjit.interop.generalise import MismatchError, fit, generalise
 from atomjit.interop.lowering.registry import dtype_name
+from atomjit.interop.samples import random_inputs
 from atomjit.interop.trace import TracedCalls, Tracer
 from atomjit.program import build
 from atomjit.program.graph import Counts, Node, ordered, resolve, rewrite
 from atomjit.program.operators import Broadcast, Input, Reshape, Slice, Transpose, Weight
+from atomjit.program.program import SLOT_INPUTS
 
-# Primes, so that no count is mistaken for another, or for a width of the model's.
-_SMALL = (Counts(11, 37, 2), Counts(13, 59, 5), Counts(19, 43, 3), Counts(29, 71, 7), Counts(17, 101, 3))
+# Primes, so that no count is mistaken for another, or for a width of the model's. Five are traced, and one more for
+# triplets and for slots if the module reads them.
+_SMALL = (
+    Counts(11, 37, 2, 67, 23),
+    Counts(13, 59, 5, 131, 31),
+    Counts(19, 43, 3, 97, 29),
+    Counts(29, 71, 7, 83, 19),
+    Counts(17, 101, 3, 157, 41),
+    Counts(23, 53, 5, 113, 37),
+    Counts(31, 47, 2, 149, 17),
+)
 # One more trace, as large as is cheap, shows code that takes another branch for large structures. Its counts have many
 # divisors, to show branches on those too. The probes cover the smallest structures.
-_LARGE = (Counts(100800, 201600, 60), Counts(10080, 20160, 60), Counts(1260, 2520, 60), Counts(180, 420, 60))
+_LARGE = (
+    Counts(100800, 201600, 60, 302400, 24),
+    Counts(10080, 20160, 60, 30240, 24),
+    Counts(1260, 2520, 60, 5040, 24),
+    Counts(180, 420, 60, 840, 24),
+)
 _NUMBERS_IN_LARGE_TRACE = 1e8
 
 
@@ -31,15 +46,24 @@ class Capturer:
     parameters: Sequence[tuple[str, torch.Tensor]]
     numbers: Sequence[int]
     cutoff: float
+    angle_cutoff: float | None = None
 
     def graph(self, batched: bool) -> Node:
         """With `batched` false, the module only ever sees one structure."""
-        counts = tuple(count if batched else count._replace(structures=1) for count in _SMALL)
-        traces = [self._checked_trace(count, first=count is counts[0]) for count in counts]
-        nodes = ordered(_merged(traces, counts))
-        large = next((count for count in _LARGE if _numbers_held(nodes, count) < _NUMBERS_IN_LARGE_TRACE), _LARGE[-1])
-        large = large if batched else large._replace(structures=1)
-        output = _merged([*traces, self._checked_trace(large, first=False)], (*counts, large))
+        small, larger = ([c if batched else c._replace(structures=1) for c in sizes] for sizes in (_SMALL, _LARGE))
+        traces = [self._checked_trace(small[0], first=True)]
+        unread = {"triplets": self.angle_cutoff is None, "slots": SLOT_INPUTS.isdisjoint(traces[0][1].sources)}
+        small = small[: len(small) - sum(unread.values())]
+        traces += [self._checked_trace(count, first=False) for count in small[1:]]
+
+        def merged(sizes: Sequence[Counts]) -> Node:
+            fixed = {name: 1 for name in unread if unread[name]}
+            return _merged(traces, tuple(count._replace(**fixed) for count in sizes))
+
+        nodes = ordered(merged(small))
+        large = next((count for count in larger if _numbers_held(nodes, count) < _NUMBERS_IN_LARGE_TRACE), larger[-1])
+        traces.append(self._checked_trace(large, first=False))
+        output = merged([*small, large])
         frozen = {name: tensor for name, tensor in self.parameters if any(name in t.frozen for t, _ in traces)}
 
         def freeze(node: Node) -> Node | None:
@@ -49,23 +73,9 @@ class Capturer:
 
         return rewrite(output, freeze)
 
-    def _inputs(self, counts: Counts) -> Mapping[str, torch.Tensor]:
-        """A random graph that, like every padded batch, uses its last atom and its last structure."""
-        random = np.random.default_rng(counts)
-        cuts = np.sort(random.choice(np.arange(1, counts.atoms), counts.structures - 1, replace=False))
-        ptr = np.array([0, *cuts, counts.atoms])
-        batch = np.repeat(np.arange(counts.structures), np.diff(ptr))
-        receivers = np.sort(random.integers(counts.atoms, size=counts.edges))
-        senders = random.integers(ptr[batch[receivers]], ptr[batch[receivers] + 1])
-        senders[-1] = receivers[-1] = counts.atoms - 1
-        vectors = random.normal(size=(counts.edges, 3))
-        vectors *= self.cutoff * random.uniform(0.3, 0.99, (counts.edges, 1)) / np.linalg.norm(vectors, axis=1)[:, None]
-        z, edge_index = random.choice(self.numbers, counts.atoms), np.stack([senders, receivers])
-        arrays = {"z": z, "edge_index": edge_index, "edge_vec": vectors, "batch": batch, "ptr": ptr}
-        return {name: torch.tensor(array, requires_grad=name == "edge_vec") for name, array in arrays.items()}
-
     def _trace(self, counts: Counts, tracer: Tracer) -> Node:
-        inputs = self._inputs(counts)
+        arrays = random_inputs(counts, self.numbers, self.cutoff, self.angle_cutoff)
+        inputs = {name: torch.tensor(array, requires_grad=name == "edge_vec") for name, array in arrays.items()}
         named: list[tuple[type[Input | Weight], str, torch.Tensor]] = [(Input, *item) for item in inputs.items()] + [
             (Weight, *item) for item in self.parameters
         ]

@@ -23,6 +23,7 @@ def convert(
     cutoff: float,
     elements: Iterable[str | int],
     forward: Callable | None = None,
+    angle_cutoff: float | None = None,
     dtype: Any = "float32",
     kernel: str = "auto",
     device: Any = None,
@@ -33,10 +34,15 @@ def convert(
     (sender minus receiver, Å), `batch`, `ptr` and `num_graphs`, and returns energies in eV, for each atom or for each
     structure. `forward(module, data)` adapts any other signature. `cutoff` is in Å; `elements` are the symbols or
     atomic numbers that the module was trained on.
+
+    The module may also read `edge_reverse`, `charge` and `spin`; the dense `neighbour_edges`, `neighbour_mask` and
+    `edge_slot`; and, given an `angle_cutoff` in Å, `triplet_index`. docs/inputs.md describes them.
     """
     Settings.parse(dtype, kernel, device)  # so that a misspelt option does not wait for the capture
     require("torch", "Converting a model", "torch", "torch_geometric")
-    program = capture(module, cutoff=cutoff, elements=elements, forward=forward, from_user=True)
+    program = capture(
+        module, cutoff=cutoff, elements=elements, forward=forward, angle_cutoff=angle_cutoff, from_user=True
+    )
     return build_potential(program, dtype=dtype, kernel=kernel, device=device)
 
 
@@ -46,17 +52,23 @@ def capture(
     cutoff: float,
     elements: Iterable[str | int],
     forward: Callable | None = None,
+    angle_cutoff: float | None = None,
     name: str | None = None,
     from_user: bool = False,
 ) -> Program:
     """A module `from_user` gets a PyG `Data`, and is also run in float32, as no calculator of its authors' will."""
     if isinstance(cutoff, bool) or not isinstance(cutoff, Real | Integral) or not 0.5 <= float(cutoff) < math.inf:
         raise ConversionError(f"cutoff must be the model's radius in Å, at least 0.5, not {cutoff!r}.")
-    numbers = _atomic_numbers(elements)
+    if angle_cutoff is not None:
+        given: Any = angle_cutoff
+        if isinstance(given, bool) or not isinstance(given, Real) or not 0.5 <= float(given) <= float(cutoff):
+            raise ConversionError(f"angle_cutoff must be in Å, from 0.5 up to the cutoff of {cutoff:g}, not {given!r}.")
+        angle_cutoff = float(angle_cutoff)
+    numbers, name = _atomic_numbers(elements), name or type(module).__name__
     with _undoing_import_effects():
         from atomjit.interop.pipeline import build_program
 
-        return build_program(module, forward, float(cutoff), numbers, name or type(module).__name__, from_user)
+        return build_program(module, forward, float(cutoff), angle_cutoff, numbers, name, from_user)
 
 
 @contextmanager

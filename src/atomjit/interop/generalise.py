@@ -1,6 +1,6 @@
 """From traces at several sizes to one graph for every size.
 
-Each number that differs between the traces must be a simple formula in the counts of atoms, edges and structures.
+Each number that differs between the traces must be a simple formula in the counts of atoms, edges and so on.
 There are more traces than any formula has unknowns, so a fit is also a check. Unlike symbolic tracing, this sees
 through `len(x)`, `int(batch.max())` and TorchScript.
 """
@@ -34,10 +34,12 @@ def fit(values: tuple, counts: tuple[Counts, ...], whole: bool) -> Any:
         return None
     sizes, target = np.array(counts, float), np.array(values, float)
     varying = np.ptp(sizes, axis=0) > 0
-    one, axes = (0, 0, 0), [tuple(row) for row in np.eye(3, dtype=int)[varying].tolist()]
+    one, axes = (0,) * len(varying), [tuple(row) for row in np.eye(len(varying), dtype=int)[varying].tolist()]
     exponents = (0, 1, 2, 3) if whole else (0, 1, 2, 0.5, -0.5, -1, -2)
     monomials = [p for p in product(*(exponents if free else (0,) for free in varying)) if any(p)]
-    for powers in ([*axes, one], *([monomial, one] for monomial in monomials)):
+    # As in atoms * (slots + 1), where an atom has a slot of its own.
+    by_slots = ([(*p[:-1], k) for k in (2, 1, 0)] for p in (one, *monomials) if whole and varying[-1] and not p[-1])
+    for powers in ([*axes, one], *([monomial, one] for monomial in monomials), *by_slots):
         basis = np.prod(sizes[:, None] ** np.array(powers), axis=2)
         scale = np.abs(basis).max(axis=0)
         solution = np.linalg.lstsq(basis / scale, target)[0] / scale

@@ -10,7 +10,7 @@ import torch
 from atomjit.interop.calling import Model
 from atomjit.interop.capture import Capturer
 from atomjit.interop.isolation import dtype_of, plain_execution, private_copy
-from atomjit.interop.probes import energies_agree, require_same_as_given, run_probes
+from atomjit.interop.probes import energies_agree, require_same_as_given, run_probes, without_unread_state
 from atomjit.interop.product import replace_products
 from atomjit.interop.rewrites import rewrite
 from atomjit.program.graph import ordered
@@ -23,6 +23,7 @@ def build_program(
     module: torch.nn.Module,
     forward: Callable | None,
     cutoff: float,
+    angle_cutoff: float | None,
     numbers: tuple[int, ...],
     name: str,
     from_user: bool,
@@ -34,23 +35,25 @@ def build_program(
     with plain_execution():
         model = Model(private_copy(module), forward, dtype_of(module), data_type)
         try:
-            probes = run_probes(model, numbers, cutoff)
+            probes = run_probes(model, numbers, cutoff, angle_cutoff)
         except ConversionError:
             raise
         except Exception as error:
             raise ConversionError(
                 f"The module failed in PyTorch, before any conversion: {type(error).__name__}: {error}\nIt is called "
-                "with a Data that has z, edge_index, edge_vec, batch, ptr and num_graphs. Adapt any other signature "
-                "with forward=, and check elements=."
+                "with a Data that has z, edge_index, edge_vec, batch, ptr and num_graphs, among others; triplet_index "
+                "needs angle_cutoff=. Adapt any other signature with forward=, and check elements=."
             ) from error
         if from_user and model.dtype == torch.float32:
-            require_same_as_given(replace(model, module=private_copy(module, widen=False)), probes, cutoff)
+            require_same_as_given(
+                replace(model, module=private_copy(module, widen=False)), probes, cutoff, angle_cutoff
+            )
         notes = rewrite(model.module)
         replace_products(model.module)
         own = {key: p for key, p in model.module.named_parameters() if p.is_floating_point() and p.numel()}
         # A function that the module holds may still refer to the original's parameters.
         originals = [(key, p) for key, p in module.named_parameters() if key in own and p.shape == own[key].shape]
-        capturer = Capturer(model, [*own.items(), *originals], numbers, cutoff)
+        capturer = Capturer(model, [*own.items(), *originals], numbers, cutoff, angle_cutoff)
         try:
             output, batched = capturer.graph(batched=True), True
         except Exception:
@@ -60,7 +63,8 @@ def build_program(
             output = capturer.graph(batched=False)
     used = {node.op.name for node in ordered(output) if isinstance(node.op, Weight)}
     weights = {key: parameter.detach().numpy().copy() for key, parameter in own.items() if key in used}
-    program = Program(name, cutoff, numbers, output, weights, batched, probes, "PyTorch", tuple(notes))
+    program = Program(name, cutoff, numbers, output, weights, batched, probes, "PyTorch", tuple(notes), angle_cutoff)
+    program = without_unread_state(program)
     if not energies_agree(program, padded=False):
         raise ConversionError(
             f"The converted {name} gives other energies than PyTorch does on the probe structures, so it was refused. "

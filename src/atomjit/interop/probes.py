@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,12 +18,14 @@ from atomjit.program.graph import Counts
 from atomjit.program.program import Probe, Program
 from atomjit.structures.graph import Graph, find_neighbours
 from atomjit.structures.lattice import lattice_of, volume_of
-from atomjit.structures.padding import OBLIQUE, Capacity, build_topology, edge_vectors, network_inputs
+from atomjit.structures.needs import Needs
+from atomjit.structures.padding import OBLIQUE, Capacity, build_topology, edge_vectors, exact_capacity, network_inputs
 from atomjit.structures.result import Result
 from atomjit.support.errors import ConversionError
 
 # Lattice sites along each axis, and how many are filled. In the first, atoms meet their own images.
 _LAYOUTS = (((1, 2, 3), 5), ((2, 2, 3), 11))
+_STATES = ((0, 1), (1, 2), (0, 1), (-1, 2), (0, 3), (-1, 1))  # each probe's charge and spin
 _SKIN = 0.5  # Å
 
 
@@ -34,9 +38,9 @@ def _crystal(sites: tuple[int, ...], count: int, numbers: Sequence[int], spacing
     return Atoms(elements, positions, cell=np.array(sites)[:, None] * basis, pbc=True)
 
 
-def _structures(numbers: Sequence[int], cutoff: float) -> tuple[list[Atoms], list[Atoms]]:
+def _structures(numbers: Sequence[int], cutoff: float, angle_cutoff: float | None) -> tuple[list[Atoms], list[Atoms]]:
     """Ordinary crystals; and a lone atom, a stretched dimer, one element, and a dense crystal with an even count."""
-    spacing, lightest = max(min(2.5, 0.7 * cutoff), 0.8), numbers[:2]
+    spacing, lightest = max(min(2.5, 0.7 * cutoff, 0.85 * (angle_cutoff or cutoff)), 0.8), numbers[:2]
     box = {"cell": [3 * cutoff + 2] * 3, "pbc": True}
     dimer = Atoms([numbers[0], numbers[-1]], [[0, 0, 0], 0.95 * cutoff * OBLIQUE], **box)
     # About 90 neighbours, where the elements are small enough for that.
@@ -47,16 +51,23 @@ def _structures(numbers: Sequence[int], cutoff: float) -> tuple[list[Atoms], lis
         _crystal((1, 2, 2), 3, [numbers[len(numbers) // 2]], spacing),
         _crystal((1, 2, 2), 4, lightest, dense),
     ]
-    return [_crystal(*layout, numbers, spacing) for layout in _LAYOUTS], unusual
+    ordinary = [_crystal(*layout, numbers, spacing) for layout in _LAYOUTS]
+    for atoms, (charge, spin) in zip(ordinary + unusual, _STATES, strict=True):
+        atoms.info = {"charge": charge, "spin": spin}
+    return ordinary, unusual
 
 
-def _graph(atoms: Atoms, cutoff: float, skin: float) -> Graph:
-    return find_neighbours(atoms, lattice_of(atoms.cell.array, atoms.pbc, len(atoms)), cutoff, skin)
+def _everything(angle_cutoff: float | None) -> Needs:
+    """A module is given all that there is. Only its graph tells what it reads."""
+    return Needs(angle_cutoff, reverse=True, slots=True, charge=True, spin=True)
+
+
+def _graph(atoms: Atoms, cutoff: float, skin: float, needs: Needs) -> Graph:
+    return find_neighbours(atoms, lattice_of(atoms.cell.array, atoms.pbc, len(atoms)), cutoff, skin, needs)
 
 
 def _inputs(graphs: Sequence[Graph], padded: bool) -> tuple[Counts, dict[str, np.ndarray]]:
-    sizes = sum(len(graph.numbers) for graph in graphs), sum(len(graph.senders) for graph in graphs), len(graphs)
-    counts = Counts(*(size + 3 * padded for size in sizes))
+    counts = Counts(*(size + 3 * padded for size in exact_capacity(graphs)))
     topology = build_topology(graphs, Capacity(*counts))
     positions = np.resize(np.concatenate([graph.positions for graph in graphs]), (counts.atoms, 3))
     cells = np.resize([graph.reduced(graph.cell) for graph in graphs], (counts.structures, 3, 3))
@@ -66,7 +77,9 @@ def _inputs(graphs: Sequence[Graph], padded: bool) -> tuple[Counts, dict[str, np
 def _in_torch(model: Model, graph: Graph, dtype: torch.dtype) -> Result:
     """With forces and stress from torch's autograd."""
     arrays, count = _inputs([graph], padded=False)[1], len(graph.numbers)
-    inputs = {name: torch.tensor(array).long() for name, array in arrays.items()}
+    inputs = {
+        name: torch.tensor(array if array.dtype == bool else array.astype(np.int64)) for name, array in arrays.items()
+    }
     vectors = inputs["edge_vec"] = torch.tensor(arrays["edge_vec"], dtype=dtype, requires_grad=True)
     output = model(inputs)
     gradient = torch.autograd.grad(output.sum() + 0 * vectors.sum(), vectors)[0].numpy()
@@ -82,15 +95,16 @@ def _in_torch(model: Model, graph: Graph, dtype: torch.dtype) -> Result:
     return Result(float(energies.sum()), energies if len(energies) == count else None, forces, stress)
 
 
-def run_probes(model: Model, numbers: Sequence[int], cutoff: float) -> tuple[Probe, ...]:
+def run_probes(model: Model, numbers: Sequence[int], cutoff: float, angle_cutoff: float | None) -> tuple[Probe, ...]:
     """What the module's float64 copy gives."""
 
     def probe(atoms: Atoms) -> Probe:
-        graph = _graph(atoms, cutoff, 0)
+        graph = _graph(atoms, cutoff, 0, _everything(angle_cutoff))
         with OnCpu(model.dtype), InFloat64():
-            return Probe(graph.numbers, graph.positions, graph.cell, _in_torch(model, graph, torch.float64))
+            expected = _in_torch(model, graph, torch.float64)
+        return Probe(graph.numbers, graph.positions, graph.cell, expected, *graph.state)
 
-    ordinary, unusual = _structures(numbers, cutoff)
+    ordinary, unusual = _structures(numbers, cutoff, angle_cutoff)
     probes = list(map(probe, ordinary))
     for atoms in unusual:
         with suppress(Exception):  # many a module was never meant for a lone atom
@@ -98,12 +112,17 @@ def run_probes(model: Model, numbers: Sequence[int], cutoff: float) -> tuple[Pro
     return tuple(probes)
 
 
-def require_same_as_given(model: Model, probes: Sequence[Probe], cutoff: float) -> None:
+def without_unread_state(program: Program) -> Program:
+    unread: dict[str, Any] = {name: None for name in ("charge", "spin") if name not in program.output.sources}
+    return replace(program, probes=tuple(replace(probe, **unread) for probe in program.probes))
+
+
+def require_same_as_given(model: Model, probes: Sequence[Probe], cutoff: float, angle_cutoff: float | None) -> None:
     """`model` is in float32. Its results may differ from the float64 copy's by its own rounding, but by no more."""
     typical = max(np.abs(probe.expected.forces).max() for probe in probes)
     for probe in probes:
         try:
-            given = _in_torch(model, _graph(probe.atoms, cutoff, 0), torch.float32)
+            given = _in_torch(model, _graph(probe.atoms, cutoff, 0, _everything(angle_cutoff)), torch.float32)
         except Exception:  # such as a module that names a GPU
             continue
         error, size = np.abs(given.forces - probe.expected.forces).max(), np.abs(given.forces).max()
@@ -117,7 +136,7 @@ def require_same_as_given(model: Model, probes: Sequence[Probe], cutoff: float) 
 
 def energies_agree(program: Program, padded: bool) -> bool:
     """Whether the graph gives PyTorch's energies to rounding: for each probe alone, and if padded also for a batch."""
-    graphs = [_graph(probe.atoms, program.cutoff, _SKIN * padded) for probe in program.probes]
+    graphs = [_graph(probe.atoms, program.cutoff, _SKIN * padded, program.needs) for probe in program.probes]
     size = max(abs(probe.expected.energy) / len(probe.numbers) for probe in program.probes)
     alone = [[k] for k in range(len(graphs))]
     for members in alone + padded * [list(range(len(graphs)))]:

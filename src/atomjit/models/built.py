@@ -18,6 +18,7 @@ class BuiltModel:
     cutoff: float  # Å
     elements: tuple[str, ...]
     calculator: Callable[[], BaseCalculator]  # makes the authors' own, for the same head
+    angle_cutoff: float | None = None  # Å; for a module that reads triplets
 
 
 def symbols_of(numbers: Sequence[int]) -> tuple[str, ...]:

@@ -31,7 +31,9 @@ def checked_program(family: Family, path: Path, name: str, head: str | None) -> 
     built = adapter.build(path, head)
     from atomjit.interop.convert import capture  # after the checkpoint is known to be good
 
-    program = capture(built.module, cutoff=built.cutoff, elements=built.elements, name=name)
+    program = capture(
+        built.module, cutoff=built.cutoff, elements=built.elements, angle_cutoff=built.angle_cutoff, name=name
+    )
     if package := find_package(family, family.authors):
         note = compare_with_authors(program, built.calculator, f"{family.authors} {package.version}")
     else:

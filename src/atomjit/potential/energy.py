@@ -1,7 +1,7 @@
 """The energy of one structure as a pure JAX function of weights and positions, for use under any transformation."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -12,9 +12,9 @@ from atomjit.kernels.spec import Array
 from atomjit.program.evaluate import JAX, evaluate
 from atomjit.program.graph import ATOMS, Counts, Node
 from atomjit.program.program import Program
-from atomjit.structures.graph import Graph
+from atomjit.structures.graph import Graph, edges_within, keep_edges, with_triplets
 from atomjit.structures.lattice import periodic_box
-from atomjit.structures.padding import Capacity, Topology, build_topology, network_inputs, round_up
+from atomjit.structures.padding import Capacity, Topology, build_topology, exact_capacity, network_inputs, round_up
 from atomjit.structures.skin import within_skin
 from atomjit.structures.validation import OVERLAP
 from atomjit.support.errors import ModelError, StructureError, TooLargeError
@@ -36,9 +36,13 @@ class EnergyFunction:
     combination: Array  # [3, 3]; combination @ cell gives the vectors that the shifts count
     strain_of: Array  # [3, 3]; strain_of @ (a change of cell) is the strain along the periodic axes
     vectors: Array  # [edges, 3] Å, formed in float64; moves are added to these, so that float32 loses little
-    inside: Array  # [edges that start inside the cutoff], for a model that cannot be padded; else None
+    # For a model that cannot be padded; else None.
+    exact: Topology | None  # without the skin
+    inside: Array  # [edges that start inside the cutoff]
+    short: Array  # [the same], 1 for those inside the angle cutoff
     output: Node = field(metadata=_STATIC)
     cutoff: float = field(metadata=_STATIC)
+    angle_cutoff: float | None = field(metadata=_STATIC)
     dtype: str = field(metadata=_STATIC)
 
     def __call__(self, params: Mapping[str, Array], positions: Array, cell: Array | None = None) -> Array:
@@ -58,7 +62,8 @@ class EnergyFunction:
 
 @jax.jit
 def _energy(self: EnergyFunction, params: dict[str, Array], moves: Array, change: Array) -> tuple[Array, Array]:
-    topology, inside = jax.tree.map(lambda indices: indices.astype(np.int32), (self.topology, self.inside))
+    lists = self.topology, self.exact, self.inside
+    topology, exact, inside = jax.tree.map(lambda indices: indices.astype(np.int32), lists)
     atoms = len(moves)
     padded = jnp.pad(moves, ((0, 1), (0, 0)))
     vectors = self.vectors + padded[topology.senders] - padded[topology.receivers]
@@ -73,11 +78,11 @@ def _energy(self: EnergyFunction, params: dict[str, Array], moves: Array, change
 
     if inside is not None:
         valid &= (squares[inside] < self.cutoff**2).all() & ((squares < self.cutoff**2).sum() == len(inside))
-        vectors = vectors[inside]
-        topology = topology._replace(senders=topology.senders[inside], receivers=topology.receivers[inside])
-    inputs, _ = network_inputs(jnp, topology, vectors, self.cutoff)
-    counts = Counts(len(topology.z), len(vectors), len(topology.ptr) - 1)
-    energies = evaluate(self.output, JAX, counts, inputs, weights=params, precision=self.dtype)
+        if self.angle_cutoff is not None:
+            valid &= ((squares[inside] < self.angle_cutoff**2) == self.short).all()
+        topology, vectors = exact, vectors[inside]
+    inputs, _ = network_inputs(jnp, topology._replace(angle_cutoff=self.angle_cutoff), vectors, self.cutoff)
+    energies = evaluate(self.output, JAX, Counts.of(inputs), inputs, weights=params, precision=self.dtype)
     return energies[: atoms if self.output.shape == (ATOMS,) else 1].sum(), valid
 
 
@@ -92,12 +97,19 @@ def energy_function(program: Program, graph: Graph, dtype: str, device: Any) -> 
     atoms, edges = len(graph.numbers), len(graph.senders)
     if max(atoms, edges, np.abs(graph.shifts).max(initial=0)) >= _EXACT_INTEGERS:
         raise TooLargeError(f"energy_fn takes up to {_EXACT_INTEGERS:,} atoms or edges. Use the calculator instead.")
-    capacity = Capacity(atoms + 1, round_up(edges + 1, 2), 2) if program.paddable else Capacity(atoms, edges, 1)
+    capacity, exact, inside, short = exact_capacity([graph]), None, None, None
+    if program.paddable:
+        slots = round_up(max(capacity.slots, 1), 3)
+        capacity = Capacity(atoms + 1, round_up(edges + 1, 2), 2, round_up(capacity.triplets + 1, 2), slots)
+    else:
+        kept = edges_within(graph, graph.cutoff)
+        bare = with_triplets(replace(keep_edges(graph, kept), skin=0.0))
+        exact, inside = build_topology([bare], exact_capacity([bare])), np.flatnonzero(kept)
+        short = edges_within(bare, program.angle_cutoff) if program.angle_cutoff else None
     vectors = np.ones((capacity.edges, 3))
     vectors[:edges] = graph.vectors(graph.positions, graph.cell)
-    inside = None if program.paddable else np.flatnonzero((vectors**2).sum(axis=1) < graph.cutoff**2)
     strain_of = np.linalg.inv(periodic_box(graph.cell, graph.pbc)) * graph.pbc
     topology, combination = build_topology([graph], capacity), graph.reduced(np.eye(3))
-    arrays = topology, graph.positions, graph.cell, combination, strain_of, vectors, inside
-    on_host = EnergyFunction(*arrays, output=program.output, cutoff=graph.cutoff, dtype=dtype)
+    arrays = topology, graph.positions, graph.cell, combination, strain_of, vectors, exact, inside, short
+    on_host = EnergyFunction(*arrays, program.output, graph.cutoff, program.angle_cutoff, dtype)
     return jax.device_put(jax.tree.map(lambda array: array.astype(dtype), on_host), device)

@@ -1,6 +1,5 @@
 """Structures in, results out: validation, batching and the compiled step. Every interface goes through here."""
 
-import functools
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -20,15 +19,18 @@ from atomjit.potential.step import StepResult
 from atomjit.program.graph import ATOMS, Counts
 from atomjit.program.plan import has_edge_arithmetic, least_numbers_held
 from atomjit.program.program import Program
+from atomjit.structures.charge import state_of
 from atomjit.structures.contacts import close_contact
 from atomjit.structures.graph import Graph, estimate_edges, find_neighbours
 from atomjit.structures.lattice import Lattice, lattice_of, volume_of
-from atomjit.structures.padding import BATCH_ATOMS, Capacity, build_topology, choose_capacity
+from atomjit.structures.padding import BATCH_ATOMS, Capacity, build_topology, exact_capacity, padded_capacity
 from atomjit.structures.result import Result
 from atomjit.structures.validation import check_atoms
 from atomjit.support.errors import StructureError, TooLargeError
 
 _HOST_BYTES_AN_EDGE = 100  # during the neighbour search
+_HOST_BYTES_A_TRIPLET = 40
+_TRIPLETS_AN_EDGE = 20  # a limit on edges allows this many for each
 _MOST_EDGES = 2**31 - 1  # indices are int32
 _TO_VOIGT = (np.eye(9)[:, [0, 4, 8, 5, 2, 1]] + np.eye(9)[:, [0, 4, 8, 7, 6, 3]]) / 2
 
@@ -62,12 +64,14 @@ class Engine:
         self._make_general = make_general
         self._general: Engine | None = None
         self.program, self.network, self.device = program, network, network.device
+        self.needs = program.needs
         self.batch_atoms = BATCH_ATOMS
         self.batch_structures = BATCH_ATOMS if program.paddable else 1
         self._energy_by_atom = network.output.shape == (ATOMS,)
         self._cheap_edges = not has_edge_arithmetic(network.output)
-        # Å. An edge in the skin is nearly free if only the kernels see it.
-        self.skin = 0.6 if self._cheap_edges else 0.3
+        # Å. An edge in the skin is nearly free if only the kernels see it, and dear if it widens every atom's slots.
+        self.skin = 0.1 if self.needs.slots else 0.6 if self._cheap_edges and not self.needs.edge_numbers else 0.3
+        self._bytes: dict[int, tuple[int, int, int]] = {}
         self._runners: dict[int, Runner | ForkedRunner] = {}
 
     @property
@@ -89,46 +93,66 @@ class Engine:
             self._general = self._make_general()
         return self._general
 
-    @functools.cached_property
-    def _bytes_each(self) -> tuple[int, int]:
-        """Low estimates of the device memory for an atom and for an edge."""
-        size = np.dtype(self.network.dtype).itemsize
-        base, atom, edge = (least_numbers_held(self.network.output, Counts(*n, 1)) for n in ((1, 1), (2, 1), (1, 2)))
-        return size * (atom - base), size * (edge - base) + 40
+    def _bytes_each(self, slots: int) -> tuple[int, int, int]:
+        """Low estimates of the device memory for an atom, for an edge and for a triplet."""
+        if slots not in self._bytes:
+            size, sizes = np.dtype(self.network.dtype).itemsize, ((1, 1, 1), (2, 1, 1), (1, 2, 1), (1, 1, 2))
+            held = (least_numbers_held(self.network.output, Counts(a, e, 1, t, slots)) for a, e, t in sizes)
+            base, atom, edge, triplet = (size * numbers for numbers in held)
+            self._bytes[slots] = atom - base + 4 * slots, edge - base + 40, triplet - base + 16
+        return self._bytes[slots]
 
-    def _admit(self, atoms: int, edges: int, max_edges: int | None, about: str) -> None:
+    def _admit(self, counts: Counts, max_edges: int | None, about: str) -> None:
+        atoms, edges, _, triplets, slots = counts
         what = f"A structure of {atoms:,} atoms with {about}{edges:,} edges within {self.program.cutoff:g} Å"
         if edges > (limit := min(max_edges or _MOST_EDGES, _MOST_EDGES)):
             raise TooLargeError(f"{what} is past the limit of {limit:,} edges. Use a smaller or less dense one.")
-        require_memory(edges * _HOST_BYTES_AN_EDGE, what)
-        require_memory(atoms * self._bytes_each[0] + edges * self._bytes_each[1], what, self.device)
+        if triplets:
+            what += f" and {about}{triplets:,} triplets"
+        if triplets > (limit := min(_TRIPLETS_AN_EDGE * limit, _MOST_EDGES)):
+            raise TooLargeError(f"{what} is past the limit of {limit:,} triplets. Use a smaller or less dense one.")
+        require_memory(edges * _HOST_BYTES_AN_EDGE + triplets * _HOST_BYTES_A_TRIPLET, what)
+        atom, edge, triplet = self._bytes_each(slots)
+        require_memory(atoms * atom + edges * edge + triplets * triplet, what, self.device)
 
     def _examine(self, atoms: Atoms, max_edges: int | None) -> tuple[Lattice, int]:
         check_atoms(atoms, self.program.numbers, self.program.name)
+        state_of(atoms, self.needs)
         lattice = lattice_of(atoms.cell.array, atoms.pbc, len(atoms))
         edges = estimate_edges(atoms.positions, lattice, self.program.cutoff)
-        self._admit(len(atoms), edges, max_edges, "about ")
+        self._admit(Counts(len(atoms), edges, 1, 0, 0), max_edges, "about ")
         return lattice, edges
 
     def check(self, atoms: Atoms, max_edges: int | None = None) -> int:
         """Refuse what `graph` would refuse before its search. Returns an estimate of the edges."""
         return self._examine(atoms, max_edges)[1]
 
-    def graph(self, atoms: Atoms, skin: float = 0.0, max_edges: int | None = None) -> Graph:
+    def graph(self, atoms: Atoms, skin: float = 0.0, max_edges: int | None = None, always_skin: bool = False) -> Graph:
+        def admit(graph: Graph, triplets: int) -> None:
+            slots = graph.slots if self.needs.slots else 0
+            self._admit(Counts(len(atoms), len(graph.senders), 1, triplets, slots), max_edges, "")
+
         lattice, _ = self._examine(atoms, max_edges)
-        graph = find_neighbours(atoms, lattice, self.program.cutoff, skin if self.program.paddable else 0.0)
-        self._admit(len(atoms), len(graph.senders), max_edges, "")
-        return graph
+        skin = skin if self.program.paddable or always_skin else 0.0
+        return find_neighbours(atoms, lattice, self.program.cutoff, skin, self.needs, admit)
 
     def _capacity(self, graphs: Sequence[Graph]) -> Capacity:
-        atoms, edges = sum(len(g.numbers) for g in graphs), sum(len(g.senders) for g in graphs)
+        exact = exact_capacity(graphs)
         if not self.program.paddable:
-            return Capacity(atoms, edges, 1)
-        wanted = choose_capacity(atoms, edges, len(graphs), self._cheap_edges)
+            return exact
+        wanted = padded_capacity(exact, self.needs, self._cheap_edges)
         # A size that is compiled already serves if it wastes little, which also keeps a run from flipping between two.
-        most = wanted.edges * (4 if self._cheap_edges and atoms <= 2 * BATCH_ATOMS else 1.5)
-        usable = (c for c in self.runner.capacities if c[::2] == wanted[::2] and edges < c.edges <= most)
-        return min(usable, default=wanted)
+        most = wanted.edges * (4 if self._cheap_edges and exact.atoms <= 2 * BATCH_ATOMS else 1.5)
+
+        def serves(c: Capacity) -> bool:
+            return (
+                (c.atoms, c.structures) == (wanted.atoms, wanted.structures)
+                and exact.edges < c.edges <= most
+                and (not wanted.triplets or exact.triplets < c.triplets <= 2 * wanted.triplets)
+                and exact.slots <= c.slots <= 1.25 * wanted.slots
+            )
+
+        return min(filter(serves, self.runner.capacities), default=wanted)
 
     def pack(self, graphs: Sequence[Graph], always_tabulate: bool = False) -> Batch:
         tables: tuple[np.ndarray, ...] | None = ()

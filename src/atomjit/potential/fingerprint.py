@@ -12,7 +12,7 @@ from atomjit.program.graph import Counts
 from atomjit.program.program import Program
 from atomjit.structures.graph import find_neighbours
 from atomjit.structures.lattice import lattice_of
-from atomjit.structures.padding import Capacity, build_topology, named_inputs
+from atomjit.structures.padding import build_topology, exact_capacity, named_inputs
 from atomjit.support.cache import digest
 
 _RESOLUTION = 1e-6  # in eV, or relative for energies above 1 eV; far above float64's rounding
@@ -21,7 +21,8 @@ _RESOLUTION = 1e-6  # in eV, or relative for energies above 1 eV; far above floa
 def fingerprint_of(program: Program) -> str:
     weights = sorted(digest(weight.astype(np.float32).tobytes()) for weight in program.weights.values())
     rounded = np.rint(np.arcsinh(_energies(program)) / _RESOLUTION).astype(int)
-    return digest(repr((program.cutoff, program.numbers, rounded.tolist())), *weights)
+    cutoffs = filter(None, (program.cutoff, program.angle_cutoff))
+    return digest(repr((*cutoffs, program.numbers, rounded.tolist())), *weights)
 
 
 def _energies(program: Program) -> np.ndarray:
@@ -29,10 +30,9 @@ def _energies(program: Program) -> np.ndarray:
     k = np.arange(max(len(program.numbers), 48))
     along = k + 0.15 * np.sin(k * k)
     positions = np.stack([0.2 * np.cos(along), 0.2 * np.sin(along), 0.22 * along], axis=1) * max(program.cutoff, 1)
-    atoms = Atoms(np.resize(program.numbers, len(k)), positions)
-    graph = find_neighbours(atoms, lattice_of(atoms.cell.array, atoms.pbc, len(k)), program.cutoff, 0)
-    counts = Counts(len(k), len(graph.senders), 1)
-    topology = build_topology([graph], Capacity(*counts))
+    atoms = Atoms(np.resize(program.numbers, len(k)), positions, info={"charge": 1, "spin": 2})
+    graph = find_neighbours(atoms, lattice_of(atoms.cell.array, atoms.pbc, len(k)), program.cutoff, 0, program.needs)
+    topology = build_topology([graph], exact_capacity([graph]))
     inputs = named_inputs(np, topology, topology.senders, graph.vectors(positions, graph.cell))
     with np.errstate(all="ignore"):
-        return np.nan_to_num(evaluate(program.output, NUMPY, counts, inputs, weights=program.weights))
+        return np.nan_to_num(evaluate(program.output, NUMPY, Counts.of(inputs), inputs, weights=program.weights))

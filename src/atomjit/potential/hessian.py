@@ -15,7 +15,7 @@ from atomjit.potential.network import Network
 from atomjit.potential.precision import with_jax_defaults
 from atomjit.potential.settings import refuse_if_forked
 from atomjit.potential.step import counted
-from atomjit.structures.padding import Capacity, Topology, build_topology, choose_capacity, network_inputs
+from atomjit.structures.padding import Topology, build_topology, exact_capacity, network_inputs, padded_capacity
 from atomjit.support.errors import StructureError
 
 if TYPE_CHECKING:
@@ -53,13 +53,15 @@ def hessian_rows(potential: "Potential", atoms: Atoms, indices: Sequence[int]) -
     count, edges = len(atoms), len(graph.senders)
     what = f"The Hessian of {count:,} atoms"
     require_memory(72 * len(indices) * count, what)
-    capacity = choose_capacity(count, edges, 1, cheap_edges=False) if program.paddable else Capacity(count, edges, 1)
+    capacity = exact_capacity([graph])
+    if program.paddable:
+        capacity = padded_capacity(capacity, program.needs, cheap_edges=False)
     vectors = np.ones((capacity.edges, 3), network.dtype)
     vectors[:edges] = graph.vectors(graph.positions, graph.cell)
     result = np.empty((len(indices), 3, count, 3))
     topology = build_topology([graph], capacity)
     operands = (network.weights, *with_jax_defaults(jax.device_put, (topology, vectors), device))
-    key = repr(("hessian", network.form, program.cutoff, program.paddable, capacity))
+    key = repr(("hessian", network.form, program.cutoff, program.paddable, program.needs, capacity))
     rows, _ = executable(key, device, lambda: _make_rows(network, program.cutoff).lower(*operands, np.int32(0)))
     require_memory(rows.working_bytes, what, device)
     for k, atom in enumerate(indices):

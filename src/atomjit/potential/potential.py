@@ -27,11 +27,10 @@ from atomjit.potential.settings import Settings, device_name, refuse_if_forked
 from atomjit.program.plan import Fusion
 from atomjit.program.program import Program
 from atomjit.program.storage import load_program, program_bytes, save_program
+from atomjit.structures.charge import warn_if_charged
 from atomjit.structures.contacts import close_contact
-from atomjit.structures.graph import Graph, find_neighbours
-from atomjit.structures.lattice import lattice_of
+from atomjit.structures.graph import Graph
 from atomjit.structures.result import Result
-from atomjit.structures.validation import warn_if_charged
 from atomjit.support.cache import digest
 from atomjit.support.errors import ModelError, StructureError
 
@@ -98,7 +97,7 @@ class Potential:
                     graphs.append(self._engine.graph(atoms))
                 except StructureError as error:
                     raise type(error)(f"Structure {index}: {error}") from None
-                warned = warned or warn_if_charged(atoms, self.name)
+                warned = warned or warn_if_charged(atoms, self.name, self._program.needs)
             if not graphs:
                 break
             for result in self._engine.evaluate(graphs):
@@ -133,8 +132,7 @@ class Potential:
     def energy_fn(self, atoms: Atoms) -> EnergyFunction:
         """A pytree, called as `energy(params, positions, cell=None)`, that any JAX transformation can take."""
         refuse_if_forked("energy_fn")
-        self._engine.check(atoms)
-        graph = find_neighbours(atoms, lattice_of(atoms.cell.array, atoms.pbc, len(atoms)), self.cutoff, SKIN)
+        graph = self._engine.graph(atoms, SKIN, always_skin=True)
         self._warn_of(atoms, graph)
         return energy_function(self._program, graph, self.dtype, self._settings.device)
 
@@ -151,7 +149,7 @@ class Potential:
         return rows.reshape(3 * len(atoms), -1)
 
     def _warn_of(self, atoms: Atoms, graph: Graph) -> None:
-        warn_if_charged(atoms, self.name)
+        warn_if_charged(atoms, self.name, self._program.needs)
         if contact := close_contact(graph, graph.positions, graph.cell):
             warnings.warn(contact, stacklevel=3)
 

@@ -73,7 +73,7 @@ class Runner:
             buffers = (jax.device_put(np.zeros(shape), network.device) for shape in shapes)
             return make_step(network, self._cutoff).lower(weights, topology, *buffers)
 
-        key = repr((network.form, self._cutoff, self._paddable, sizes))
+        key = repr((network.form, self._cutoff, self._paddable, sizes, jax.tree.structure(topology)))
         with self._compiling:
             # A model that cannot be padded has a size for nearly every structure, which would flood the cache.
             found, new = executable(key, network.device, lower, lasting=self._paddable)

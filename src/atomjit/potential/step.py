@@ -48,7 +48,8 @@ def _differentiate(
 
 def make_step(network: Network, cutoff: float) -> jax.stages.Wrapped:
     def step(weights: list, topology: Topology, positions: Array, cells: Array) -> StepResult:
-        if (kernels := network.edge_kernels) is None or not is_padded(topology):
+        # The edge kernels reorder each atom's edges, which would break the lists that refer to them.
+        if (kernels := network.edge_kernels) is None or not is_padded(topology) or topology.reverse is not None:
             return without_edge_kernels(weights, topology, positions, cells)
         lists = topology.rows, topology.batch, topology.senders, topology.shifts, topology.z
         edges = kernels.measure(lists, positions, cells, cutoff, padding_vector(cutoff), CORE_RADII)

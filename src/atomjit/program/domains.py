@@ -14,6 +14,7 @@ class Kind(Enum):
     ATOM = (1, 0, 0)
     EDGE = (0, 1, 0)
     STRUCTURE = (0, 0, 1)
+    TRIPLET = (0, 0, 0, 1)
 
 
 class Reads(Flag):
@@ -112,4 +113,9 @@ def computed(node: Node) -> Domain:
 
 def combined_along(node: Node, axes: Iterable[int]) -> Domain:
     """For arithmetic in which the first input's entries meet along these axes."""
-    return computed(node) if is_static(node.inputs[0].shape[axis] for axis in axes) else across_the_batch(node)
+    lengths = [node.inputs[0].shape[axis] for axis in axes]
+    if is_static(lengths):
+        return computed(node)
+    # An atom's slots are its own, but the rules cannot see whether the empty ones are masked.
+    terms = (powers for dim in lengths if isinstance(dim, Formula) for _, powers in dim.terms)
+    return across_the_batch(node) if any(any(powers[:4]) for powers in terms) else unknown(node)

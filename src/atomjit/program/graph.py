@@ -1,7 +1,7 @@
-"""A computation as plain data: nodes whose shapes are formulas in the numbers of atoms, edges and structures."""
+"""A computation as plain data: nodes whose shapes are formulas in the numbers of atoms, edges and so on."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -17,19 +17,37 @@ class Counts(NamedTuple):
     atoms: int
     edges: int
     structures: int
+    triplets: int = 1
+    slots: int = 1  # for each atom's neighbours
+
+    @classmethod
+    def of(cls, inputs: Mapping[str, Any]) -> "Counts":
+        """Those of a program's inputs."""
+        more = (inputs[name].shape[1] if name in inputs else 1 for name in ("triplet_index", "neighbour_edges"))
+        return cls(len(inputs["z"]), len(inputs["edge_vec"]), len(inputs["ptr"]) - 1, *more)
 
 
 @dataclass(frozen=True)
 class Formula:
-    """A number that depends on the counts: the sum of coefficient * atoms**a * edges**e * structures**s."""
+    """A number that depends on the counts: the sum of coefficient * atoms**a * edges**e * structures**s * ...
+
+    The powers are in the order of `Counts`. Zeros at their end are left out, but for the first three.
+    """
 
     terms: tuple[tuple[float, tuple[float, ...]], ...]
 
+    def __post_init__(self) -> None:
+        def short(powers: tuple[float, ...]) -> tuple[float, ...]:
+            return short(powers[:-1]) if len(powers) > 3 and not powers[-1] else powers
+
+        object.__setattr__(self, "terms", tuple((c, short(powers)) for c, powers in self.terms))
+
     def __call__(self, counts: Counts) -> Any:
-        return sum(c * math.prod(n**p for n, p in zip(counts, powers, strict=True)) for c, powers in self.terms)
+        return sum(c * math.prod(n**p for n, p in zip(counts, powers, strict=False)) for c, powers in self.terms)
 
 
 ATOMS, EDGES, STRUCTURES = (Formula(((1, powers),)) for powers in ((1, 0, 0), (0, 1, 0), (0, 0, 1)))
+TRIPLETS, SLOTS = (Formula(((1, powers),)) for powers in ((0, 0, 0, 1), (0, 0, 0, 0, 1)))
 Dim = Any  # an int or a Formula
 Shape = tuple[Dim, ...]
 FLOAT = "float"  # the precision is chosen when a graph is run; other dtypes have NumPy's names

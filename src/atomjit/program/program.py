@@ -1,17 +1,25 @@
 """A captured model: its graph, its weights, and what the original gave on a few probe structures."""
 
-from dataclasses import dataclass
+import functools
+from dataclasses import dataclass, field
 
 import numpy as np
 from ase import Atoms
 
 from atomjit.program.domains import Reads
 from atomjit.program.graph import ATOMS, Node
+from atomjit.structures.charge import State
+from atomjit.structures.needs import Needs
 from atomjit.structures.result import Result
 
 # The graph's inputs:
 #   z [atoms], edge_index [2, edges] (senders, then receivers), edge_vec [edges, 3] (sender minus receiver, Å),
 #   batch [atoms] (each atom's structure), ptr [structures + 1] (each structure's first atom)
+# and, built only for a graph that reads them:
+#   edge_reverse [edges], triplet_index [2, triplets] (edges with one receiver), charge and spin [structures],
+#   neighbour_edges and neighbour_mask [atoms, slots] (by receiver), edge_slot [edges]
+SLOT_INPUTS = frozenset({"neighbour_edges", "neighbour_mask", "edge_slot"})
+_SINCE_3 = {"optional": True}  # not stored if None, so that older releases open the export
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,10 +30,12 @@ class Probe:
     positions: np.ndarray  # [atoms, 3] Å
     cell: np.ndarray  # [3, 3] Å
     expected: Result
+    charge: int | None = field(default=None, metadata=_SINCE_3)
+    spin: int | None = field(default=None, metadata=_SINCE_3)
 
     @property
     def atoms(self) -> Atoms:
-        return Atoms(self.numbers, self.positions, cell=self.cell, pbc=True)
+        return Atoms(self.numbers, self.positions, cell=self.cell, pbc=True, info=State(self.charge, self.spin).info)
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +49,7 @@ class Program:
     probes: tuple[Probe, ...]
     reference: str  # where the probes' results come from
     notes: tuple[str, ...] = ()
+    angle_cutoff: float | None = field(default=None, metadata=_SINCE_3)  # Å
 
     def __post_init__(self) -> None:
         # Probes can agree by chance, so the graph has the last word, also for an export that was only sampled.
@@ -47,3 +58,9 @@ class Program:
     @property
     def per_atom(self) -> bool:
         return self.output.shape == (ATOMS,)
+
+    @functools.cached_property
+    def needs(self) -> Needs:
+        read = self.output.sources
+        slots = not SLOT_INPUTS.isdisjoint(read)
+        return Needs(self.angle_cutoff, "edge_reverse" in read, slots, "charge" in read, "spin" in read)

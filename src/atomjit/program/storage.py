@@ -16,19 +16,21 @@ from atomjit.kernels.spec import FlatPath
 from atomjit.program.graph import Formula, Record, flatten, unflatten
 from atomjit.program.operators import restore
 from atomjit.program.program import Probe, Program
+from atomjit.structures.needs import NOTHING_MORE
 from atomjit.structures.result import Result
 from atomjit.support.errors import ModelError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _RECORDS = {"formula": Formula, "path": FlatPath, "probe": Probe, "result": Result}
 
 
 def program_bytes(program: Program) -> bytes:
     arrays: dict[str, np.ndarray] = {}
-    content = {field.name: getattr(program, field.name) for field in fields(program) if field.name != "output"}
+    content = {name: value for name, value in _stored(program).items() if name != "output"}
     records = flatten(program.output)
     nodes = [(name, *record[1:], attributes) for record in records for name, attributes in [record.op.stored()]]
-    version = max(record.op.since for record in records)  # the oldest that will do, so that older releases open it
+    # The oldest that will do, so that older releases open it.
+    version = max(1 if program.needs == NOTHING_MORE else 3, *(record.op.since for record in records))
     text = json.dumps(_encode({**content, "nodes": nodes}, arrays), separators=(",", ":"))
     arrays["program"] = np.frombuffer(text.encode(), np.uint8)
     arrays["sha256"] = np.frombuffer(_checksum(arrays), np.uint8)
@@ -93,6 +95,11 @@ def _checksum(arrays: dict[str, np.ndarray]) -> bytes:
     return checksum.digest()
 
 
+def _stored(record: Any) -> dict[str, Any]:
+    values = ((field, getattr(record, field.name)) for field in fields(record) if field.metadata.get("stored", True))
+    return {field.name: value for field, value in values if value is not None or "optional" not in field.metadata}
+
+
 def _encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
     if isinstance(value, np.ndarray):
         with np.errstate(over="ignore"):
@@ -102,8 +109,7 @@ def _encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
         return {"array": name}
     if is_dataclass(value):
         tag = next(tag for tag, kind in _RECORDS.items() if isinstance(value, kind))
-        stored = (field.name for field in fields(value) if field.metadata.get("stored", True))
-        return {tag: {name: _encode(getattr(value, name), arrays) for name in stored}}
+        return {tag: {name: _encode(item, arrays) for name, item in _stored(value).items()}}
     if isinstance(value, dict):
         return {"map": {name: _encode(item, arrays) for name, item in value.items()}}
     if isinstance(value, tuple | list):

@@ -1,14 +1,18 @@
 """A structure with its neighbour list."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from ase import Atoms
 
+from atomjit.structures.charge import State, state_of
 from atomjit.structures.lattice import Lattice, periodic_box
+from atomjit.structures.needs import NOTHING_MORE, Needs
 from atomjit.structures.search import NeighborList
 from atomjit.structures.skin import within_skin
+from atomjit.structures.triplets import count_triplets, find_reverses, list_triplets
 from atomjit.structures.validation import OVERLAP, overlap_error
 
 _ONES = np.ones(3)
@@ -28,6 +32,15 @@ class Graph:
     cutoff: float  # Å
     skin: float  # Å
     combination: np.ndarray | None  # as in Lattice
+    needs: Needs = NOTHING_MORE  # says which of the rest are there
+    state: State = field(default_factory=State)
+    reverse: np.ndarray | None = None  # [edges] int32
+    triplets: np.ndarray | None = None  # [triplets, 2] int32; edges within angle_cutoff + skin, sorted
+
+    @property
+    def slots(self) -> int:
+        """The most edges that an atom receives."""
+        return int(np.bincount(self.receivers).max(initial=0))
 
     def reduced(self, cell: np.ndarray) -> np.ndarray:
         """The short vectors that shifts count. Along a skewed cell's own, they could overflow and would lose digits."""
@@ -43,7 +56,7 @@ class Graph:
             deformation = np.linalg.solve(box, np.where(self.pbc[:, None], cell, box))
             carried, least_stretch = self.positions @ deformation, np.linalg.svd(deformation, compute_uv=False)[-1]
         farthest = math.sqrt((np.square(positions - carried) @ _ONES).max())
-        return bool(within_skin(farthest, least_stretch, self.cutoff, self.skin))
+        return bool(within_skin(farthest, least_stretch, self.cutoff, self.skin, self.needs.angle_cutoff))
 
     def vectors(self, positions: np.ndarray, cell: np.ndarray) -> np.ndarray:
         return positions[self.senders] - positions[self.receivers] + self.shifts @ self.reduced(cell)
@@ -70,7 +83,16 @@ def _pairs_in_bins(coordinates: np.ndarray) -> int:
     return int((np.unique(keys, return_counts=True)[1] ** 2).sum())
 
 
-def find_neighbours(atoms: Atoms, lattice: Lattice, cutoff: float, skin: float) -> Graph:
+def find_neighbours(
+    atoms: Atoms,
+    lattice: Lattice,
+    cutoff: float,
+    skin: float,
+    needs: Needs = NOTHING_MORE,
+    admit: Callable[[Graph, int], None] = lambda graph, triplets: None,
+) -> Graph:
+    """`admit` may refuse the edges and the number of triplets, before any of those is listed."""
+    state = state_of(atoms, needs)
     positions, pbc = atoms.positions.copy(), atoms.pbc.copy()
     box, points = lattice.box, positions
     if not pbc.all():
@@ -86,4 +108,30 @@ def find_neighbours(atoms: Atoms, lattice: Lattice, cutoff: float, skin: float) 
         raise overlap_error(atoms.numbers, pairs[closest, 0], pairs[closest, 1], distances[closest])
     senders, receivers, shifts = (np.array(array, np.int32) for array in (pairs[:, 1], pairs[:, 0], shifts))
     structure = atoms.numbers.copy(), positions, atoms.cell.array.copy(), pbc
-    return Graph(*structure, senders, receivers, shifts, cutoff, skin, lattice.combination)
+    graph = Graph(*structure, senders, receivers, shifts, cutoff, skin, lattice.combination, needs, state)
+    if needs.edge_numbers:
+        reverse = find_reverses(senders, receivers, shifts, lattice, cutoff + skin)
+        graph = keep_edges(replace(graph, reverse=reverse), reverse >= 0)
+    return with_triplets(graph, admit)
+
+
+def keep_edges(graph: Graph, kept: np.ndarray) -> Graph:
+    """`kept` must be alike for an edge and its reverse. Triplets are dropped."""
+    reverse = None if graph.reverse is None else np.cumsum(kept, dtype=np.int32)[graph.reverse[kept]] - 1
+    senders, receivers, shifts = graph.senders[kept], graph.receivers[kept], graph.shifts[kept]
+    return replace(graph, senders=senders, receivers=receivers, shifts=shifts, reverse=reverse, triplets=None)
+
+
+def edges_within(graph: Graph, radius: float) -> np.ndarray:
+    """[edges] bool, alike for an edge and its reverse."""
+    inside = np.square(graph.vectors(graph.positions, graph.cell)) @ _ONES < radius**2
+    return inside if graph.reverse is None else inside & inside[graph.reverse]
+
+
+def with_triplets(graph: Graph, admit: Callable[[Graph, int], None] = lambda graph, triplets: None) -> Graph:
+    if graph.needs.angle_cutoff is None:
+        admit(graph, 0)
+        return graph
+    short = np.flatnonzero(edges_within(graph, graph.needs.angle_cutoff + graph.skin))
+    admit(graph, count_triplets(graph.receivers[short]))
+    return replace(graph, triplets=list_triplets(graph.receivers, short))

@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from atomjit.structures.charge import State
 from atomjit.structures.graph import Graph
+from atomjit.structures.needs import Needs
 
 BATCH_ATOMS = 512
 OBLIQUE = np.array([2, 3, 6]) / 7  # a unit vector along no axis, where angles would be singular
@@ -14,15 +16,17 @@ _JUST_INSIDE = 0.999  # padding's length over the cutoff: some envelopes blow up
 
 
 class Capacity(NamedTuple):
-    """Array lengths. In a padded batch the last atom, edge and structure are always dummies."""
+    """Array lengths. In a padded batch the last atom, edge, structure and triplet are always dummies."""
 
     atoms: int
     edges: int
     structures: int
+    triplets: int = 0
+    slots: int = 0
 
 
 class Topology(NamedTuple):
-    """What stays the same from step to step. All int32."""
+    """What stays the same from step to step. All int32 but the angle cutoff."""
 
     z: Any  # [atoms]
     batch: Any  # [atoms]
@@ -33,12 +37,38 @@ class Topology(NamedTuple):
     rows: Any  # [atoms + 1], less the dummy; see kernels.spec.Edges
     by_sender: Any = None
     sender_rows: Any = None
+    # The rest are there only for a model that needs them.
+    reverse: Any = None  # [edges]; a padding edge is its own
+    triplets: Any = None  # [2, triplets], sorted by the first edge; padding is the last edge twice
+    triplet_rows: Any = None  # [edges + 1], where each first edge's triplets start; the last is where padding does
+    angle_cutoff: Any = None  # Å
+    neighbour_edges: Any = None  # [atoms, slots]; -1 in an empty slot
+    charge: Any = None  # [structures]
+    spin: Any = None  # [structures]
 
 
 def round_up(count: int, bits: int) -> int:
     """The next number with this many significant bits: 1 gives powers of two, 3 gives four sizes to each doubling."""
     step = 1 << max(count.bit_length() - bits, 0)
     return -(-count // step) * step
+
+
+def exact_capacity(graphs: Sequence[Graph]) -> Capacity:
+    atoms, edges = sum(len(g.numbers) for g in graphs), sum(len(g.senders) for g in graphs)
+    triplets = sum(len(g.triplets) for g in graphs if g.triplets is not None)
+    return Capacity(atoms, edges, len(graphs), triplets, max(g.slots for g in graphs) if graphs[0].needs.slots else 0)
+
+
+def padded_capacity(exact: Capacity, needs: Needs, cheap_edges: bool) -> Capacity:
+    capacity = choose_capacity(exact.atoms, exact.edges, exact.structures, cheap_edges)
+    if needs.angle_cutoff is not None:
+        # Their number swings twice as far as that of the edges. A few are not worth a size of their own.
+        triplets = max(exact.triplets + exact.triplets // 16 + 1, capacity.edges // 2)
+        bits = 3 if exact.atoms > 2 * BATCH_ATOMS else 2 if triplets > 4096 else 1
+        capacity = capacity._replace(triplets=round_up(triplets, bits))
+    if needs.slots:
+        capacity = capacity._replace(slots=4 * round_up(max(-(-exact.slots // 4), 2), 3))
+    return capacity
 
 
 def choose_capacity(atoms: int, edges: int, structures: int, cheap_edges: bool) -> Capacity:
@@ -78,11 +108,34 @@ def build_topology(graphs: Sequence[Graph], capacity: Capacity, sender_order: bo
         shifts=_filled([graph.shifts for graph in graphs], capacity.edges, 0),
         rows=np.searchsorted(receivers, row_starts).astype(np.int32),
     )
+    topology = _with_needs(topology, graphs, capacity)
     if not sender_order:
         return topology
     # NumPy has a radix sort, many times faster, for integers of up to 16 bits.
     order = np.argsort(senders.astype(np.min_scalar_type(dummy)), kind="stable").astype(np.int32)
     return topology._replace(by_sender=order, sender_rows=np.searchsorted(senders[order], row_starts).astype(np.int32))
+
+
+def _with_needs(topology: Topology, graphs: Sequence[Graph], capacity: Capacity) -> Topology:
+    needs = graphs[0].needs
+    for name, filler in graphs[0].state.info.items():
+        values = np.array([graph.state.info[name] for graph in graphs])
+        topology = topology._replace(**{name: _filled([values], capacity.structures, filler)})
+    if not needs.edge_numbers:
+        return topology
+    *starts, edges = np.cumsum([0, *(len(graph.senders) for graph in graphs)]).tolist()
+    placed, numbers = list(zip(graphs, starts, strict=True)), np.arange(capacity.edges + 1, dtype=np.int32)
+    topology = topology._replace(reverse=np.concatenate([*(g.reverse + at for g, at in placed), numbers[edges:-1]]))
+    if needs.angle_cutoff is not None:
+        parts = [graph.triplets + start for graph, start in placed]
+        triplets = np.ascontiguousarray(_filled(parts, capacity.triplets, capacity.edges - 1).T)
+        rows = np.searchsorted(triplets[0, : sum(map(len, parts))], numbers).astype(np.int32)
+        topology = topology._replace(triplets=triplets, triplet_rows=rows, angle_cutoff=np.array(needs.angle_cutoff))
+    if needs.slots:
+        receivers, dense = topology.receivers[:edges], np.full((capacity.atoms, capacity.slots), -1, np.int32)
+        dense[receivers, numbers[:edges] - topology.rows[receivers]] = numbers[:edges]
+        topology = topology._replace(neighbour_edges=dense)
+    return topology
 
 
 def is_padded(topology: Topology) -> bool:
@@ -106,7 +159,27 @@ def named_inputs(xp: Any, topology: Topology, senders: Any, vectors: Any) -> dic
     if is_padded(topology):
         receivers = xp.where(senders == dummy, dummy, receivers)
     edges = {"edge_vec": vectors, "edge_index": xp.stack([senders, receivers])}
-    return {"z": topology.z, "batch": topology.batch, "ptr": topology.ptr, **edges}
+    if topology.reverse is not None:
+        real = senders != dummy if is_padded(topology) else xp.ones(len(senders), bool)
+        edges |= _edge_numbers(xp, topology, vectors, real)
+    state = State(topology.charge, topology.spin).info
+    return {"z": topology.z, "batch": topology.batch, "ptr": topology.ptr, **edges, **state}
+
+
+def _edge_numbers(xp: Any, topology: Topology, vectors: Any, real: Any) -> dict[str, Any]:
+    """The inputs that refer to edges. Those that would refer to one that is not real take the last instead."""
+    inputs, last = {"edge_reverse": topology.reverse}, len(real) - 1
+    if (triplets := topology.triplets) is not None:
+        if is_padded(topology):
+            short = real & ~((vectors**2).sum(axis=1) >= topology.angle_cutoff**2)
+            short &= short[topology.reverse]
+            triplets = xp.where(short[triplets[0]] & short[triplets[1]], triplets, last)
+        inputs["triplet_index"] = triplets
+    if (dense := topology.neighbour_edges) is not None:
+        mask = (dense >= 0) & real[dense]
+        slots = xp.where(real, xp.arange(len(real), dtype=np.int32) - topology.rows[topology.receivers], 0)
+        inputs |= {"neighbour_edges": xp.where(mask, dense, last), "neighbour_mask": mask, "edge_slot": slots}
+    return inputs
 
 
 def network_inputs(xp: Any, topology: Topology, vectors: Any, cutoff: float) -> tuple[dict[str, Any], Any]:
@@ -116,5 +189,7 @@ def network_inputs(xp: Any, topology: Topology, vectors: Any, cutoff: float) -> 
     dummy = len(topology.z) - 1
     # Written so that a NaN counts as inside, and spoils the result instead of vanishing.
     real = ~((vectors**2).sum(axis=1) >= cutoff**2) & (topology.receivers != dummy)
+    if topology.reverse is not None:
+        real &= real[topology.reverse]  # whatever the rounding
     vectors = xp.where(real[:, None], vectors, padding_vector(cutoff).astype(vectors.dtype))
     return named_inputs(xp, topology, xp.where(real, topology.senders, dummy), vectors), real

@@ -1,9 +1,7 @@
 """Checks on a structure, made once, before any neighbour search: a bad one can hang it or give a wrong list."""
 
-import warnings
 from collections.abc import Sequence
 from itertools import groupby
-from numbers import Real
 
 import numpy as np
 from ase import Atoms
@@ -13,14 +11,6 @@ from atomjit.support.errors import StructureError
 
 OVERLAP = 0.1  # Å; closer atoms are refused
 FARTHEST = 1e7  # Å; float64 resolves 2e-9 Å there
-
-# Keys of atoms.info, and their values that need no warning.
-_NEUTRAL: dict[str, tuple[int, ...]] = {
-    **dict.fromkeys(("charge", "total_charge", "net_charge", "tot_charge"), (0,)),
-    # Some codes mean the multiplicity by "spin", so 1 may well be a singlet; but it may not.
-    **dict.fromkeys(("spin", "total_spin", "tot_magnetization"), (0,)),
-    **dict.fromkeys(("multiplicity", "spin_multiplicity", "mult"), (0, 1)),
-}
 
 
 def symbol(number: int) -> str:
@@ -67,31 +57,3 @@ def overlap_error(numbers: np.ndarray, first: int, second: int, distance: float)
         f"{distance:.3g} Å apart, periodic images included, and the least allowed is {OVERLAP} Å. Remove a duplicate, "
         "or check the units."
     )
-
-
-def ignored_charge(atoms: Atoms, model_name: str) -> str | None:
-    """The warning for a structure that states a charge or a spin, which no model here reads."""
-    stated = [key for key, value in atoms.info.items() if key in _NEUTRAL and _differs(value, _NEUTRAL[key])]
-    if "initial_charges" in atoms.arrays and abs(atoms.arrays["initial_charges"].sum()) > 0.01:
-        stated.append("initial_charges")
-    if "initial_magmoms" in atoms.arrays and atoms.arrays["initial_magmoms"].any():
-        stated.append("initial_magmoms")
-    if not stated:
-        return None
-    return (
-        f"{model_name} ignores charge and spin, which this structure states ({', '.join(stated)}). The results are "
-        "for the neutral structure, in the spin state of the training data."
-    )
-
-
-def warn_if_charged(atoms: Atoms, model_name: str) -> bool:
-    """Return whether there was anything to warn of."""
-    if sentence := ignored_charge(atoms, model_name):
-        warnings.warn(sentence, stacklevel=3)
-    return bool(sentence)
-
-
-def _differs(value: object, neutral: tuple[int, ...]) -> bool:
-    if isinstance(value, Real):
-        return value not in neutral
-    return value is not None and str(value).strip() not in ("", *map(str, neutral))

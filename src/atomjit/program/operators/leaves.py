@@ -26,6 +26,10 @@ _INPUTS = {
     "edge_vec": (Reads.VECTOR, None),
     "edge_index": (Reads.NOTHING, Pointer(Kind.ATOM)),
     "batch": (Reads.NOTHING, Pointer(Kind.STRUCTURE)),
+    "edge_reverse": (Reads.STRUCTURE, Pointer(Kind.EDGE)),
+    "triplet_index": (Reads.STRUCTURE, Pointer(Kind.EDGE)),
+    "charge": (Reads.STRUCTURE, None),
+    "spin": (Reads.STRUCTURE, None),
 }
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from atomjit.files.reading import Entry, read_entries
-from atomjit.structures.validation import warn_if_charged
+from atomjit.structures.charge import warn_if_charged
 from atomjit.support.errors import StructureError
 
 _COUNTING_SECONDS = 1  # so that the start of a long trajectory does not wait for its end

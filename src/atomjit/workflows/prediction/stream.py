@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from ase import Atoms
 
 from atomjit.files.reading import Entry
+from atomjit.structures.charge import ignored_charge
 from atomjit.structures.result import Result
-from atomjit.structures.validation import ignored_charge
 from atomjit.support.errors import StructureError
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ def _evaluate(group: list[tuple[Entry, Atoms]], load_potential: Callable[[], "Po
         result = refusals[index] if index in refusals else next(results)
         if isinstance(result, StructureError):
             yield entry, None, result
-        elif charge := ignored_charge(atoms, potential.name):
+        elif charge := ignored_charge(atoms, potential.name, engine.needs):
             yield entry, atoms, replace(result, warnings=(charge, *result.warnings))
         else:
             yield entry, atoms, result

@@ -11,9 +11,9 @@ from ase.stress import full_3x3_to_voigt_6_stress
 from ase.units import GPa
 from scipy import sparse
 
+from atomjit.structures.charge import ignored_charge
 from atomjit.structures.contacts import close_contact
 from atomjit.structures.skin import within_skin
-from atomjit.structures.validation import ignored_charge
 from atomjit.support.errors import StructureError, TooLargeError
 from atomjit.workflows.relaxation.cell_filter import LARGEST_LOG_STRAIN, Geometry, forces_on_coordinates, geometry_at
 from atomjit.workflows.relaxation.freedom import free_basis
@@ -53,7 +53,7 @@ def prepare(key: Any, atoms: Atoms, engine: "Engine", settings: Settings) -> Job
         symmetry = symmetrize(start, settings.symprec)
         graph = engine.graph(start, skin=engine.skin)
     basis = free_basis(start, settings.fixed_cell, symmetry)
-    sentences = [ignored_charge(atoms, engine.program.name), _fixed_atoms_move(atoms, settings)]
+    sentences = [ignored_charge(atoms, engine.program.name, engine.needs), _fixed_atoms_move(atoms, settings)]
     if contact := close_contact(graph, graph.positions, graph.cell):
         sentences.append(f"At the start: {contact}")
     return Job(key, given, start, basis, graph, tuple(filter(None, sentences)))
@@ -152,10 +152,11 @@ class Batch:
 
     def _refresh_neighbours(self, geometry: Geometry) -> dict[int, str]:
         """Search again wherever a list no longer serves, testing the whole batch at once."""
-        rows, cutoff, skin = self.rows, self.jobs[0].graph.cutoff, self.jobs[0].graph.skin
+        rows, graph = self.rows, self.jobs[0].graph
         moves = np.einsum("rij,rj->ri", geometry.deformation[rows.owner], self.coordinates - self.searched_at)
         stretch = np.linalg.svd(geometry.deformation @ self.undo_searched_strain, compute_uv=False)[:, -1]
-        stale = ~within_skin(rows.longest(moves * rows.is_atom[:, None]), stretch, cutoff, skin)
+        farthest = rows.longest(moves * rows.is_atom[:, None])
+        stale = ~within_skin(farthest, stretch, graph.cutoff, graph.skin, graph.needs.angle_cutoff)
         reasons = {}
         for index in np.flatnonzero(stale).tolist():
             try:

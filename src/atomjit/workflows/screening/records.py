@@ -14,7 +14,7 @@ from ase.db.row import AtomsRow
 from ase.formula import Formula
 
 from atomjit.files.reading.database import RESULTS_VERSION, VERSION_KEY
-from atomjit.structures.validation import ignored_charge
+from atomjit.structures.charge import ignored_charge
 from atomjit.workflows.relaxation.outcome import Relaxation
 
 MISSING_KEY = "input_missing"

@@ -1,0 +1,97 @@
+"""A structure's total charge and spin multiplicity: read from `atoms.info`, or warned of where a model ignores them."""
+
+import warnings
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+from ase import Atoms
+
+from atomjit.structures.needs import NOTHING_MORE, Needs
+from atomjit.support.errors import StructureError
+
+LARGEST = 100  # the tables of published models end here
+CHARGE_KEYS = ("charge", "total_charge", "net_charge", "tot_charge")
+SPIN_KEYS = ("spin", "multiplicity", "spin_multiplicity", "mult")
+
+# Keys of atoms.info, and their values that need no warning.
+_NEUTRAL: dict[str, tuple[int, ...]] = {
+    **dict.fromkeys(CHARGE_KEYS, (0,)),
+    **dict.fromkeys(SPIN_KEYS, (0, 1)),
+    # Some codes mean the multiplicity by "spin", so 1 may well be a singlet; but it may not.
+    **dict.fromkeys(("spin", "total_spin", "tot_magnetization"), (0,)),
+}
+
+
+class State(NamedTuple):
+    """None for what the model does not read."""
+
+    charge: int | None = None  # e
+    spin: int | None = None  # the multiplicity, 2S + 1
+
+    @property
+    def info(self) -> dict[str, int]:
+        return {key: value for key, value in self._asdict().items() if value is not None}
+
+
+def state_of(atoms: Atoms, needs: Needs) -> State:
+    """A structure that states nothing is a neutral singlet."""
+    return State(
+        _read(atoms.info, CHARGE_KEYS, 0, -LARGEST, "the total charge in e") if needs.charge else None,
+        _read(atoms.info, SPIN_KEYS, 1, 1, "the multiplicity 2S + 1 (1 for a singlet)") if needs.spin else None,
+    )
+
+
+def _read(info: Mapping[str, Any], keys: tuple[str, ...], default: int, least: int, meaning: str) -> int:
+    found = {}
+    for key in keys:
+        if (value := info.get(key)) is None:
+            continue
+        try:
+            number = np.nan if isinstance(value, bool | np.bool_) else float(np.asarray(value).item())
+        except (TypeError, ValueError, OverflowError):
+            number = np.nan
+        if not (least <= number <= LARGEST and abs(number - round(number)) < 1e-6):
+            raise StructureError(
+                f"The structure's {key} is {value!s:.40}. It must be {meaning}, a whole number from {least} to "
+                f"{LARGEST}."
+            )
+        found[key] = round(number)
+    if len(set(found.values())) > 1:
+        listed = " and ".join(f"{key}={value}" for key, value in found.items())
+        raise StructureError(f"The structure states both {listed}. Each means {meaning}, so remove one.")
+    return next(iter(found.values()), default)
+
+
+def ignored_charge(atoms: Atoms, model_name: str, needs: Needs = NOTHING_MORE) -> str | None:
+    """The warning for a structure that states a charge or a spin which the model does not read."""
+    read = CHARGE_KEYS * needs.charge + SPIN_KEYS * needs.spin
+    given = {key for key in read if atoms.info.get(key) is not None}
+    stated = [key for key, value in atoms.info.items() if key in _NEUTRAL and _differs(value, _NEUTRAL[key])]
+    if "initial_charges" in atoms.arrays and abs(atoms.arrays["initial_charges"].sum()) > 0.01:
+        stated += ["initial_charges"] * given.isdisjoint(CHARGE_KEYS)
+    if "initial_magmoms" in atoms.arrays and atoms.arrays["initial_magmoms"].any():
+        stated += ["initial_magmoms"] * given.isdisjoint(SPIN_KEYS)
+    if not (listed := ", ".join(key for key in stated if key not in read)):
+        return None
+    if read:
+        keys = " and ".join(["charge"] * needs.charge + ["spin (the multiplicity)"] * needs.spin)
+        return f"{model_name} ignores what this structure states as {listed}. It reads only {keys} from atoms.info."
+    return (
+        f"{model_name} ignores charge and spin, which this structure states ({listed}). The results are "
+        "for the neutral structure, in the spin state of the training data."
+    )
+
+
+def warn_if_charged(atoms: Atoms, model_name: str, needs: Needs = NOTHING_MORE) -> bool:
+    """Return whether there was anything to warn of."""
+    if sentence := ignored_charge(atoms, model_name, needs):
+        warnings.warn(sentence, stacklevel=3)
+    return bool(sentence)
+
+
+def _differs(value: object, neutral: tuple[int, ...]) -> bool:
+    if isinstance(value, Real):
+        return value not in neutral
+    return value is not None and str(value).strip() not in ("", *map(str, neutral))
