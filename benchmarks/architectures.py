@@ -82,12 +82,7 @@ def sevennet_mf_ompa(path):
 
 
 def nequip(path, **settings):
-    """A package as `nequip-package build` writes it, less what only training and compiling read."""
-    import yaml
-    from nequip.data.transforms import ChemicalSpeciesToAtomTypeMapper, NeighborListTransform
-    from nequip.integrations.ase import NequIPCalculator
     from nequip.model import PresetNequIPGNNModel
-    from nequip.scripts import _package_utils as packaging
     from nequip.utils.global_state import set_global_state
 
     set_global_state()
@@ -96,11 +91,21 @@ def nequip(path, **settings):
         **{"r_max": 6.0, "avg_num_neighbors": 30.0} | settings,
         per_type_energy_shifts={symbol: -0.1 * index for index, symbol in enumerate(ELEMENTS)},
     ).eval()
+    save_nequip(path, model, [*model.model.func.per_atom_energy_readout.parameters()])
+
+
+def save_nequip(path, model, last_weights):
+    """A package as `nequip-package build` writes it, less what only training and compiling read."""
+    import yaml
+    from nequip.data.transforms import ChemicalSpeciesToAtomTypeMapper, NeighborListTransform
+    from nequip.integrations.ase import NequIPCalculator
+    from nequip.scripts import _package_utils as packaging
+
     mapper = ChemicalSpeciesToAtomTypeMapper(ELEMENTS, {symbol: symbol for symbol in ELEMENTS})
     calculator = NequIPCalculator(
         model, "cpu", transforms=[mapper, NeighborListTransform(r_max=float(model.metadata["r_max"]))]
     )
-    scale_forces([*model.model.func.per_atom_energy_readout.parameters()], calculator)
+    scale_forces(last_weights, calculator)
     metadata = {"package_version_id": 2, "available_models": ["eager"], "atom_types": dict(enumerate(ELEMENTS))}
     with torch.package.PackageExporter(path) as package:
         package.mock([f"{name}.**" for name in packaging._MOCK_MODULES])

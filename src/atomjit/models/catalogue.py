@@ -4,7 +4,7 @@ import os
 import re
 from dataclasses import dataclass, replace
 
-from atomjit.models.families import MACE, MATGL_2, NEQUIX, SEVENNET, Family
+from atomjit.models.families import MACE, MATGL_2, MATTERSIM, NEQUIX, SEVENNET, Family
 
 DEFAULT_MODEL = "sevennet-0"
 NEQUIX_URL = "https://github.com/atomicarchitects/nequix/raw/9c852a9c4cce69ae5e75bc5a2cf670be21ff8c28/models/"
@@ -13,6 +13,7 @@ _MACE_MP_URL = "https://github.com/ACEsuit/mace-mp/releases/download/"
 _MACE_FOUNDATIONS_URL = "https://github.com/ACEsuit/mace-foundations/releases/download/"
 _MACE_OFF_URL = "https://raw.githubusercontent.com/ACEsuit/mace-off/main/mace_off23/"
 _MATGL_URL = "https://github.com/materialsvirtuallab/matgl/raw/e9cde229/pretrained_models/"
+_MATTERSIM_URL = "https://raw.githubusercontent.com/microsoft/mattersim/main/pretrained_models/"
 _ASL = "the Academic Software License, which forbids commercial use (https://github.com/gabor1/ASL)"
 
 
@@ -83,6 +84,12 @@ def _mace_off(name: str, size: str) -> NamedModel:
     file = f"MACE-OFF23_{size}.model"
     model = _mace(name, _MACE_OFF_URL + file, None, "SPICE", _ASL)
     return replace(model, citation="Kovács and others, arXiv:2312.15211", in_cache=f"mace/{file}", elements=None)
+
+
+def _mattersim(size: str) -> NamedModel:
+    name, citation = f"mattersim-v1.0.0-{size}", "Yang and others, arXiv:2405.04967"
+    data, url = "Its authors' PBE data, to 5,000 K and 1,000 GPa", f"{_MATTERSIM_URL}{name}.pth"
+    return NamedModel(name.lower(), MATTERSIM, None, None, data, "MIT", citation, url=url, elements=None)
 
 
 CATALOGUE = {
@@ -170,6 +177,8 @@ CATALOGUE = {
             "Simeon and De Fabritiis, arXiv:2306.06482; Kaplan and others, arXiv:2503.04070",
             url=_MATGL_URL + "TensorNet-MatPES-PBE-v2025.1-PES",
         ),
+        _mattersim("1M"),
+        _mattersim("5M"),
     )
 }
 

@@ -11,6 +11,7 @@ from nequip.integrations.utils import basic_transforms
 from nequip.model.saved_models import ModelFromPackage
 from nequip.utils.global_state import set_global_state
 
+from atomjit.models.allegro import with_sparse_allegro
 from atomjit.models.built import BuiltModel, choose_head, species_table, symbols_of
 from atomjit.models.locate import locate
 from atomjit.support.errors import ModelError
@@ -21,7 +22,7 @@ class Nequip(torch.nn.Module):
 
     def __init__(self, model: Any, numbers: list[int]) -> None:
         super().__init__()
-        self.energy = model.model.func  # inside the wrapper that differentiates it
+        self.energy = with_sparse_allegro(model.model.func)  # inside the wrapper that differentiates it
         self.species = torch.nn.Buffer(species_table(numbers))
 
     def forward(self, data: Any) -> torch.Tensor:
