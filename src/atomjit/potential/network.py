@@ -127,5 +127,4 @@ class Network:
                 given[node] = functools.partial(self._kernels[node].call, weights[slot], edges, real_atoms)
             else:
                 given[node] = functools.partial(weights.__getitem__, slot)
-        counts = Counts(len(topology.z), len(senders), len(topology.ptr) - 1)
-        return evaluate(self.output, JAX, counts, inputs, precision=self.dtype, given=given)
+        return evaluate(self.output, JAX, Counts.of(inputs), inputs, precision=self.dtype, given=given)

@@ -7,7 +7,7 @@ import numpy as np
 
 from atomjit.program.graph import Counts, Formula, Node, ordered, resolve
 
-_SOME_COUNTS = Counts(101, 1009, 7)
+_SOME_COUNTS = Counts(101, 1009, 7, 5003, 23)
 
 
 def listing(output: Node) -> str:
@@ -28,7 +28,7 @@ def _brief(value: Any) -> str:
 
 
 def _powers(powers: tuple[float, ...]) -> list[str]:
-    return [name + f"^{p}" * (p != 1) for name, p in zip(Counts._fields, powers, strict=True) if p]
+    return [name + f"^{p}" * (p != 1) for name, p in zip(Counts._fields, powers, strict=False) if p]
 
 
 def verify(output: Node) -> None:
