@@ -11,7 +11,7 @@ Components = list[torch.Tensor]
 
 def with_sparse_allegro(energy: Any) -> Any:
     """A NequIP energy model with equal results. Other models, and Allegros of other releases, stay as they are."""
-    layers = dict(energy.named_children())
+    layers: Any = dict(energy.named_children())
     allegro = layers.get("allegro")
     if type(allegro).__name__ != "Allegro_Module" or not hasattr(allegro, "avg_num_neighbors_norm"):
         return energy
