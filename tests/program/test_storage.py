@@ -15,7 +15,8 @@ from atomjit.program.storage import FORMAT_VERSION, _checksum, load_program, pro
 from atomjit.support.errors import ModelError
 
 # toys.Equivariant with random weights, and what PyTorch gave for one structure. Never regenerate these,
-# nor those of format 2: a small MACE with random weights, densities, ZBL and the Agnesi transform.
+# nor those of format 2: a small MACE with random weights, densities, ZBL and the Agnesi transform;
+# nor those of format 3, which calculator/test_charge.py runs.
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1.atomjit"
 
 
@@ -31,7 +32,7 @@ def test_format_2_opens_whole_and_gives_what_mace_torch_gave():
         np.testing.assert_allclose(result.forces[: len(atoms)], atoms.get_forces(), atol=5e-5)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_an_export_takes_the_oldest_version_that_can_hold_it(version):
     content = program_bytes(load_program(FIXTURE.with_name(f"format-{version}.atomjit")))
     assert safetensors.numpy.load(content)["atomjit_format"] == version

@@ -10,7 +10,7 @@ from ase import Atoms
 from ase.calculators.calculator import BaseCalculator, PropertyNotImplementedError
 
 from atomjit.structures.charge import CHARGE_KEYS, SPIN_KEYS, warn_if_charged
-from atomjit.structures.needs import NOTHING_MORE, Needs
+from atomjit.structures.needs import Needs
 from atomjit.structures.result import Result
 from atomjit.support.errors import StructureError
 
@@ -25,7 +25,7 @@ class ModelCalculator(BaseCalculator):
     def __init__(self, model_name: str, parameters: dict[str, Any]) -> None:
         super().__init__(parameters=parameters)
         self._model_name = model_name
-        self._needs = NOTHING_MORE
+        self._needs: Needs | None = None  # None until a server has said what its model reads
         self._warned_of_charge = False
         self._locks: dict[int, threading.RLock] = {}
 
@@ -57,7 +57,8 @@ class ModelCalculator(BaseCalculator):
         return [] if old == new else [name for name, a, b in zip(_COMPARED, old, new, strict=True) if a != b]
 
     def _warn_once_of_charge(self, atoms: Atoms) -> None:
-        self._warned_of_charge = self._warned_of_charge or warn_if_charged(atoms, self._model_name, self._needs)
+        if self._needs and not self._warned_of_charge:
+            self._warned_of_charge = warn_if_charged(atoms, self._model_name, self._needs)
 
     def get_property(self, name: str, atoms: Atoms | None = None, allow_calculation: bool = True) -> Any:
         if atoms is not None:  # here too, because a change in a charge that is ignored starts no calculation
@@ -86,14 +87,15 @@ class ModelCalculator(BaseCalculator):
             self.results = {}
             if self.check_state(atoms):
                 self.atoms = atoms.copy()
-            self._warn_once_of_charge(atoms)
             result = self._predict(atoms)
+            self._warn_once_of_charge(atoms)
             for warning in result.warnings:  # before the results are kept, in case warnings are errors
                 warnings.warn(warning, stacklevel=2)
             values = {**vars(result), "free_energy": result.energy}
             self.results = {name: values[name] for name in self.implemented_properties if values[name] is not None}
 
 
-def _state(atoms: Atoms, needs: Needs) -> tuple[object, ...]:
-    stated = [repr(atoms.info.get(key)) for key in CHARGE_KEYS * needs.charge + SPIN_KEYS * needs.spin]
+def _state(atoms: Atoms, needs: Needs | None) -> tuple[object, ...]:
+    keys = CHARGE_KEYS * needs.charge + SPIN_KEYS * needs.spin if needs else CHARGE_KEYS + SPIN_KEYS
+    stated = [repr(atoms.info.get(key)) for key in keys]
     return atoms.positions.tobytes(), atoms.numbers.tobytes(), atoms.cell.array.tobytes(), atoms.pbc.tobytes(), stated

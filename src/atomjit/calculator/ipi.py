@@ -14,7 +14,7 @@ from ase import Atoms
 from ase.stress import voigt_6_to_full_3x3_stress
 from ase.units import Bohr, Ha
 
-from atomjit.structures.charge import warn_if_charged
+from atomjit.structures.charge import state_of, warn_if_charged
 from atomjit.structures.result import Result
 from atomjit.support.errors import AtomjitError, StructureError
 
@@ -51,8 +51,8 @@ def choose_periodicity(atoms: Atoms, periodic: bool | None) -> np.ndarray:
 
 def answer_engine(template: Atoms, potential: "Potential", address: Address, wait: float) -> int:
     """Compute for the engine until it hangs up, and return the number of steps."""
-    warn_if_charged(template, potential.name)
     beads = _Beads(template, potential)
+    warn_if_charged(template, potential.name, beads.needs)
     steps, count, initialised, reply = 0, 1, False, b""
     # i-PI may end a run by hanging up, even while a step is still out.
     with _connect(address, wait) as connection, connection.makefile("rb") as stream, suppress(ConnectionError):
@@ -85,6 +85,8 @@ class _Beads:
         from atomjit.potential.potential import engine_of
 
         self._numbers, self._pbc, self._engine = template.numbers, template.pbc, engine_of(potential)
+        self.needs = self._engine.needs
+        self._info = state_of(template, self.needs).info
         self._together = max(1, min(self._engine.batch_structures, self._engine.batch_atoms // len(template)))
         self._batches: dict[int, Batch] = {}
 
@@ -105,7 +107,7 @@ class _Beads:
             return
         graphs = ()
         self._batches.pop(first, None)  # so that two neighbour lists are never held at once
-        structures = (Atoms(self._numbers, positions, cell=cell, pbc=self._pbc) for positions, cell in beads)
+        structures = (Atoms(self._numbers, at, cell=cell, pbc=self._pbc, info=self._info) for at, cell in beads)
         engine = self._engine
         self._batches[first] = engine.pack([engine.graph(atoms, skin=engine.skin) for atoms in structures])
 

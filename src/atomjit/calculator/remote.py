@@ -12,6 +12,8 @@ from ase.calculators.calculator import CalculatorError
 
 from atomjit.calculator.base import ModelCalculator
 from atomjit.calculator.connections import Endpoint, Reply, post
+from atomjit.structures.charge import ignored_charge, state_of, stated_numbers
+from atomjit.structures.needs import Needs
 from atomjit.structures.result import Result
 from atomjit.support.errors import AtomjitError, ModelError, StructureError, TooLargeError
 
@@ -58,11 +60,18 @@ class RemoteCalculator(ModelCalculator):
             "pbc": atoms.pbc.tolist(),
             "model": self._model,
         }
-        reply = self._ask(json.dumps(structure).encode())
+        stated = stated_numbers(atoms)
+        reply = self._ask(json.dumps(structure | stated).encode())
+        if stated and reply.status == 422 and str(_fields(reply).get("error")).startswith("Unknown field"):
+            reply = self._ask(json.dumps(structure).encode())  # an older server, none of whose models reads them
         fields = _fields(reply)
         if reply.status == 200 and "energy" in fields and "forces" in fields:
             energies, stress = (_array_or_none(fields.get(name)) for name in ("energies", "stress"))
-            warnings = tuple(fields.get("warnings", ()))  # an older server sends none
+            self._needs = Needs(charge="charge" in fields, spin="spin" in fields)
+            state_of(atoms, self._needs)  # refuses what could not be sent, such as two different charges
+            # The calculator gives this warning itself, and only once.
+            ignored = ignored_charge(Atoms(info=stated), fields.get("model", ""), self._needs)
+            warnings = tuple(each for each in fields.get("warnings", ()) if each != ignored)
             return Result(fields["energy"], energies, np.array(fields["forces"], dtype=float), stress, warnings)
         if "error" in fields:
             raise _ERRORS.get(reply.status, ServerError)(fields["error"])

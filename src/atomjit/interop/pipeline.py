@@ -10,9 +10,16 @@ import torch
 from atomjit.interop.calling import Model
 from atomjit.interop.capture import Capturer
 from atomjit.interop.isolation import dtype_of, plain_execution, private_copy
-from atomjit.interop.probes import energies_agree, require_same_as_given, run_probes, without_unread_state
+from atomjit.interop.probes import (
+    accepted_range,
+    energies_agree,
+    require_same_as_given,
+    run_probes,
+    without_unread_state,
+)
 from atomjit.interop.product import replace_products
 from atomjit.interop.rewrites import rewrite
+from atomjit.interop.screening import Screen
 from atomjit.program.graph import ordered
 from atomjit.program.operators import Weight
 from atomjit.program.program import Program
@@ -33,7 +40,8 @@ def build_program(
     # Our own adapters need only its fields, and so neither that package nor the time to import it.
     data_type = import_module("torch_geometric.data").Data if from_user else SimpleNamespace
     with plain_execution():
-        model = Model(private_copy(module), forward, dtype_of(module), data_type)
+        screen = Screen(forward)
+        model = Model(private_copy(module), screen, dtype_of(module), data_type)
         try:
             probes = run_probes(model, numbers, cutoff, angle_cutoff)
         except ConversionError:
@@ -44,16 +52,18 @@ def build_program(
                 "with a Data that has z, edge_index, edge_vec, batch, ptr and num_graphs, among others; triplet_index "
                 "needs angle_cutoff=. Adapt any other signature with forward=, and check elements=."
             ) from error
+        model = replace(model, forward=screen.passed())
         if from_user and model.dtype == torch.float32:
             require_same_as_given(
                 replace(model, module=private_copy(module, widen=False)), probes, cutoff, angle_cutoff
             )
         notes = rewrite(model.module)
         replace_products(model.module)
+        notes += screen.notes
         own = {key: p for key, p in model.module.named_parameters() if p.is_floating_point() and p.numel()}
-        # A function that the module holds may still refer to the original's parameters.
+        # A function in a user's module may still refer to the original's parameters. Each trace then copies them.
         originals = [(key, p) for key, p in module.named_parameters() if key in own and p.shape == own[key].shape]
-        capturer = Capturer(model, [*own.items(), *originals], numbers, cutoff, angle_cutoff)
+        capturer = Capturer(model, [*own.items(), *originals * from_user], numbers, cutoff, angle_cutoff)
         try:
             output, batched = capturer.graph(batched=True), True
         except Exception:
@@ -61,10 +71,14 @@ def build_program(
             batched = False
         if not batched:
             output = capturer.graph(batched=False)
+        charges, spins = (
+            accepted_range(model, probes[0], cutoff, angle_cutoff, key) if key in output.sources else None
+            for key in ("charge", "spin")
+        )
     used = {node.op.name for node in ordered(output) if isinstance(node.op, Weight)}
     weights = {key: parameter.detach().numpy().copy() for key, parameter in own.items() if key in used}
     program = Program(name, cutoff, numbers, output, weights, batched, probes, "PyTorch", tuple(notes), angle_cutoff)
-    program = without_unread_state(program)
+    program = without_unread_state(replace(program, charges=charges, spins=spins))
     if not energies_agree(program, padded=False):
         raise ConversionError(
             f"The converted {name} gives other energies than PyTorch does on the probe structures, so it was refused. "

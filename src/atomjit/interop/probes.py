@@ -1,5 +1,6 @@
 """Probe structures, PyTorch's results for them, and the first comparison with the captured graph."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -18,7 +19,7 @@ from atomjit.program.graph import Counts
 from atomjit.program.program import Probe, Program
 from atomjit.structures.graph import Graph, find_neighbours
 from atomjit.structures.lattice import lattice_of, volume_of
-from atomjit.structures.needs import Needs
+from atomjit.structures.needs import CHARGES, SPINS, Needs
 from atomjit.structures.padding import OBLIQUE, Capacity, build_topology, edge_vectors, exact_capacity, network_inputs
 from atomjit.structures.result import Result
 from atomjit.support.errors import ConversionError
@@ -112,9 +113,40 @@ def run_probes(model: Model, numbers: Sequence[int], cutoff: float, angle_cutoff
     return tuple(probes)
 
 
+def accepted_range(model: Model, probe: Probe, cutoff: float, angle_cutoff: float | None, key: str) -> tuple[int, int]:
+    """The charges or spins that the module takes. Past the end of a table it raises, where its graph might not."""
+    graph, known = _graph(probe.atoms, cutoff, 0, _everything(angle_cutoff)), getattr(probe, key)
+
+    def fails(value: int) -> bool:
+        try:
+            with OnCpu(model.dtype), InFloat64():
+                _in_torch(model, replace(graph, state=graph.state._replace(**{key: value})), torch.float64)
+        except Exception:
+            return True
+        return False
+
+    def farthest(end: int) -> int:
+        values = range(known, end, 1 if end > known else -1)
+        return values[bisect_left(values, True, key=fails) - 1] if fails(end) else end
+
+    low, high = CHARGES if key == "charge" else SPINS
+    return farthest(low), farthest(high)
+
+
 def without_unread_state(program: Program) -> Program:
     unread: dict[str, Any] = {name: None for name in ("charge", "spin") if name not in program.output.sources}
     return replace(program, probes=tuple(replace(probe, **unread) for probe in program.probes))
+
+
+def with_most_neighbours(program: Program, most: int) -> Program:
+    """A program that refuses denser structures, and so keeps no such probe."""
+    probes = tuple(p for p in program.probes if _graph(p.atoms, program.cutoff, 0, program.needs).slots <= most)
+    if all(len(probe.numbers) < 3 for probe in probes):
+        raise ConversionError(
+            f"{program.name} keeps only {most} neighbours of an atom, fewer than an ordinary crystal has within its "
+            "cutoff, so its energy jumps as they change. Use its authors' calculator."
+        )
+    return replace(program, probes=probes, most_neighbours=most)
 
 
 def require_same_as_given(model: Model, probes: Sequence[Probe], cutoff: float, angle_cutoff: float | None) -> None:
@@ -139,7 +171,7 @@ def energies_agree(program: Program, padded: bool) -> bool:
     graphs = [_graph(probe.atoms, program.cutoff, _SKIN * padded, program.needs) for probe in program.probes]
     size = max(abs(probe.expected.energy) / len(probe.numbers) for probe in program.probes)
     alone = [[k] for k in range(len(graphs))]
-    for members in alone + padded * [list(range(len(graphs)))]:
+    for members in alone + (padded and program.batchable) * [list(range(len(graphs)))]:
         counts, inputs = _inputs([graphs[k] for k in members], padded)
         results = [program.probes[k].expected for k in members]
         expected = np.hstack([result.energy if result.energies is None else result.energies for result in results])

@@ -44,8 +44,8 @@ def random_inputs(
         "neighbour_edges": dense % counts.edges,
         "neighbour_mask": dense >= 0,
         "edge_slot": slots,
-        "charge": random.integers(-1, 2, counts.structures),
-        "spin": random.integers(1, 4, counts.structures),
+        "charge": random.integers(0, 2, counts.structures),
+        "spin": random.integers(1, 3, counts.structures),
     }
     if angle_cutoff is not None:
         listed = list_triplets(receivers, edges)

@@ -19,6 +19,8 @@ class BuiltModel:
     elements: tuple[str, ...]
     calculator: Callable[[], BaseCalculator]  # makes the authors' own, for the same head
     angle_cutoff: float | None = None  # Å; for a module that reads triplets
+    most_neighbours: int | None = None  # a structure with more for any atom is refused: the authors' code drops some
+    notes: tuple[str, ...] = ()  # for the report
 
 
 def symbols_of(numbers: Sequence[int]) -> tuple[str, ...]:

@@ -30,15 +30,18 @@ def checked_program(family: Family, path: Path, name: str, head: str | None) -> 
         raise missing_package(family, f"Converting {name}", str(error.name)) from error
     built = adapter.build(path, head)
     from atomjit.interop.convert import capture  # after the checkpoint is known to be good
+    from atomjit.interop.probes import with_most_neighbours
 
     program = capture(
         built.module, cutoff=built.cutoff, elements=built.elements, angle_cutoff=built.angle_cutoff, name=name
     )
+    if built.most_neighbours is not None:
+        program = with_most_neighbours(program, built.most_neighbours)
     if package := find_package(family, family.authors):
         note = compare_with_authors(program, built.calculator, f"{family.authors} {package.version}")
     else:
         note = f"Not compared with its authors' calculator, because {family.authors} was not installed"
-    return replace(program, notes=(*program.notes, note))
+    return replace(program, notes=(*program.notes, *built.notes, note))
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from atomjit.program.graph import ATOMS, Counts, Node
 from atomjit.program.program import Program
 from atomjit.structures.graph import Graph, edges_within, keep_edges, with_triplets
 from atomjit.structures.lattice import periodic_box
+from atomjit.structures.needs import Needs
 from atomjit.structures.padding import Capacity, Topology, build_topology, exact_capacity, network_inputs, round_up
 from atomjit.structures.skin import within_skin
 from atomjit.structures.validation import OVERLAP
@@ -42,7 +43,7 @@ class EnergyFunction:
     short: Array  # [the same], 1 for those inside the angle cutoff
     output: Node = field(metadata=_STATIC)
     cutoff: float = field(metadata=_STATIC)
-    angle_cutoff: float | None = field(metadata=_STATIC)
+    needs: Needs = field(metadata=_STATIC)
     dtype: str = field(metadata=_STATIC)
 
     def __call__(self, params: Mapping[str, Array], positions: Array, cell: Array | None = None) -> Array:
@@ -75,13 +76,17 @@ def _energy(self: EnergyFunction, params: dict[str, Array], moves: Array, change
     valid = within_skin(farthest, 1 - jnp.sqrt((strain**2).sum()), self.cutoff, SKIN)
     squares = (vectors**2).sum(axis=1)
     valid &= (squares >= OVERLAP**2).all()
+    angle_cutoff, most = self.needs.angle_cutoff, self.needs.most_neighbours
+    if most is not None:
+        neighbours = jnp.zeros(atoms + 1, int).at[topology.receivers].add(squares < self.cutoff**2)
+        valid &= neighbours[:atoms].max() <= most
 
     if inside is not None:
         valid &= (squares[inside] < self.cutoff**2).all() & ((squares < self.cutoff**2).sum() == len(inside))
-        if self.angle_cutoff is not None:
-            valid &= ((squares[inside] < self.angle_cutoff**2) == self.short).all()
+        if angle_cutoff is not None:
+            valid &= ((squares[inside] < angle_cutoff**2) == self.short).all()
         topology, vectors = exact, vectors[inside]
-    inputs, _ = network_inputs(jnp, topology._replace(angle_cutoff=self.angle_cutoff), vectors, self.cutoff)
+    inputs, _ = network_inputs(jnp, topology._replace(angle_cutoff=angle_cutoff), vectors, self.cutoff)
     energies = evaluate(self.output, JAX, Counts.of(inputs), inputs, weights=params, precision=self.dtype)
     return energies[: atoms if self.output.shape == (ATOMS,) else 1].sum(), valid
 
@@ -111,5 +116,5 @@ def energy_function(program: Program, graph: Graph, dtype: str, device: Any) -> 
     strain_of = np.linalg.inv(periodic_box(graph.cell, graph.pbc)) * graph.pbc
     topology, combination = build_topology([graph], capacity), graph.reduced(np.eye(3))
     arrays = topology, graph.positions, graph.cell, combination, strain_of, vectors, exact, inside, short
-    on_host = EnergyFunction(*arrays, program.output, graph.cutoff, program.angle_cutoff, dtype)
+    on_host = EnergyFunction(*arrays, program.output, graph.cutoff, program.needs, dtype)
     return jax.device_put(jax.tree.map(lambda array: array.astype(dtype), on_host), device)

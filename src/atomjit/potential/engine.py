@@ -21,7 +21,7 @@ from atomjit.program.plan import has_edge_arithmetic, least_numbers_held
 from atomjit.program.program import Program
 from atomjit.structures.charge import state_of
 from atomjit.structures.contacts import close_contact
-from atomjit.structures.graph import Graph, estimate_edges, find_neighbours
+from atomjit.structures.graph import Graph, estimate_edges, find_neighbours, require_few_neighbours
 from atomjit.structures.lattice import Lattice, lattice_of, volume_of
 from atomjit.structures.padding import BATCH_ATOMS, Capacity, build_topology, exact_capacity, padded_capacity
 from atomjit.structures.result import Result
@@ -66,7 +66,7 @@ class Engine:
         self.program, self.network, self.device = program, network, network.device
         self.needs = program.needs
         self.batch_atoms = BATCH_ATOMS
-        self.batch_structures = BATCH_ATOMS if program.paddable else 1
+        self.batch_structures = BATCH_ATOMS if program.batchable else 1
         self._energy_by_atom = network.output.shape == (ATOMS,)
         self._cheap_edges = not has_edge_arithmetic(network.output)
         # Å. An edge in the skin is nearly free if only the kernels see it, and dear if it widens every atom's slots.
@@ -134,7 +134,9 @@ class Engine:
 
         lattice, _ = self._examine(atoms, max_edges)
         skin = skin if self.program.paddable or always_skin else 0.0
-        return find_neighbours(atoms, lattice, self.program.cutoff, skin, self.needs, admit)
+        graph = find_neighbours(atoms, lattice, self.program.cutoff, skin, self.needs, admit)
+        require_few_neighbours(graph, graph.positions, graph.cell)
+        return graph
 
     def _capacity(self, graphs: Sequence[Graph]) -> Capacity:
         exact = exact_capacity(graphs)
@@ -187,6 +189,11 @@ class Engine:
         # A virial is finite if its forces are.
         if not (values.item(-1) >= 0 and math.isfinite(sum(energy.tolist(), forces.sum()))):
             self._diagnose(batch, positions, cells, outputs)
+        for k, graph in enumerate(batch.graphs if self.needs.most_neighbours else ()):
+            try:
+                require_few_neighbours(graph, positions[slice(*batch.starts[k : k + 2])], cells[k])
+            except StructureError as error:
+                outputs.errors[k] = error
         return outputs
 
     def _diagnose(self, batch: Batch, positions: np.ndarray, cells: np.ndarray, outputs: Outputs) -> None:
@@ -250,6 +257,8 @@ class Engine:
         """Compile the sizes that small structures and batches of them need, at a solid's usual density."""
         cutoff, number = self.program.cutoff, self.program.numbers[0]
         spacing = max(0.36 * cutoff, 0.7)  # gives 80 neighbours
+        if (most := self.needs.most_neighbours or 80) < 80:
+            spacing *= (160 / most) ** (1 / 3)
         cube = self.graph(Atoms([number], cell=[spacing] * 3, pbc=True).repeat((2, 2, 1)))
         doublings = (most_atoms // 8).bit_length() if self.program.paddable else 1
         for count in (2 << k for k in range(doublings)):

@@ -7,9 +7,10 @@ import numpy as np
 from ase import Atoms
 
 from atomjit.program.domains import Reads
-from atomjit.program.graph import ATOMS, Node
+from atomjit.program.graph import ATOMS, Node, ordered
+from atomjit.program.operators.structure import FirstStructure
 from atomjit.structures.charge import State
-from atomjit.structures.needs import Needs
+from atomjit.structures.needs import CHARGES, SPINS, Needs
 from atomjit.structures.result import Result
 
 # The graph's inputs:
@@ -50,10 +51,18 @@ class Program:
     reference: str  # where the probes' results come from
     notes: tuple[str, ...] = ()
     angle_cutoff: float | None = field(default=None, metadata=_SINCE_3)  # Å
+    # As in Needs.
+    charges: tuple[int, int] | None = field(default=None, metadata=_SINCE_3)
+    spins: tuple[int, int] | None = field(default=None, metadata=_SINCE_3)
+    most_neighbours: int | None = field(default=None, metadata=_SINCE_3)
 
     def __post_init__(self) -> None:
         # Probes can agree by chance, so the graph has the last word, also for an export that was only sampled.
         object.__setattr__(self, "paddable", self.paddable and Reads.BATCH not in self.output.domain.reads)
+
+    @property
+    def batchable(self) -> bool:
+        return self.paddable and not any(isinstance(node.op, FirstStructure) for node in ordered(self.output))
 
     @property
     def per_atom(self) -> bool:
@@ -62,5 +71,13 @@ class Program:
     @functools.cached_property
     def needs(self) -> Needs:
         read = self.output.sources
-        slots = not SLOT_INPUTS.isdisjoint(read)
-        return Needs(self.angle_cutoff, "edge_reverse" in read, slots, "charge" in read, "spin" in read)
+        return Needs(
+            angle_cutoff=self.angle_cutoff,
+            reverse="edge_reverse" in read,
+            slots=not SLOT_INPUTS.isdisjoint(read),
+            charge="charge" in read,
+            spin="spin" in read,
+            charges=self.charges or CHARGES,
+            spins=self.spins or SPINS,
+            most_neighbours=self.most_neighbours,
+        )

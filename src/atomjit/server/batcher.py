@@ -9,7 +9,7 @@ import asyncio
 import logging
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from ase import Atoms
@@ -18,6 +18,8 @@ from atomjit.server.limits import Limits
 from atomjit.server.metrics import Metrics
 from atomjit.server.queues import FairQueue
 from atomjit.server.replies import Answer
+from atomjit.structures.charge import ignored_charge
+from atomjit.structures.result import Result
 from atomjit.support.errors import StructureError, TooLargeError
 
 if TYPE_CHECKING:
@@ -162,7 +164,15 @@ class Batcher:
         else:
             model = tasks[0].work.model
             self._metrics.batch_size.labels(model).observe(len(tasks))
-            _deliver(tasks, [each if isinstance(each, Exception) else Answer(model, each) for each in results])
+            _deliver(tasks, list(map(_outcome, tasks, graphs, results)))
+
+
+def _outcome(task: _Task, graph: "Graph", result: Result | Exception) -> Outcome:
+    if isinstance(result, Exception):
+        return result
+    if ignored := ignored_charge(task.work.atoms, task.work.model, graph.needs):
+        result = replace(result, warnings=(ignored, *result.warnings))
+    return Answer(task.work.model, result, graph.state)
 
 
 def _repeat(step: Callable[[], None]) -> None:

@@ -73,7 +73,8 @@ def _query(document: Any, limits: Limits) -> Query:
             f"There are {len(numbers)} {given} but {len(structure.positions)} positions. Give one of each per atom."
         )
     pbc = structure.cell is not None if structure.pbc is None else structure.pbc
-    return Query(Atoms(numbers=numbers, positions=structure.positions, cell=structure.cell, pbc=pbc), structure.model)
+    info = structure.model_dump(include={"charge", "spin"}, exclude_none=True)
+    return Query(Atoms(numbers, structure.positions, cell=structure.cell, pbc=pbc, info=info), structure.model)
 
 
 def _check_fields(document: Any, shape: type[BaseModel]) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic_core import to_json
 from starlette.responses import Response
 
+from atomjit.structures.charge import State
 from atomjit.structures.result import Result
 from atomjit.support.errors import ModelError, StructureError, TooLargeError
 
@@ -18,6 +19,7 @@ RETRY_SOON = {"Retry-After": "1"}
 class Answer:
     model: str  # as /models names it
     result: Result
+    state: State
 
 
 class Refusal(Exception):
@@ -63,4 +65,5 @@ def result_fields(answer: Answer) -> dict[str, Any]:
         "forces": result.forces.tolist(),
         "stress": None if result.stress is None else result.stress.tolist(),
         "warnings": list(result.warnings),
+        **answer.state.info,
     }

@@ -3,7 +3,7 @@
 from typing import Annotated, Any
 
 from ase.data import chemical_symbols
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat
 
 # Each list stops at its first fault, or a large bad body would cost one error object for every number in it.
 Vector = Annotated[list[float], Field(min_length=3, max_length=3, fail_fast=True)]
@@ -33,6 +33,8 @@ class Structure(BaseModel):
     pbc: bool | Axes | None = Field(
         None, description="true, false or three of them; by default true if there is a cell"
     )
+    charge: FiniteFloat | None = Field(None, description="the total charge in e; by default 0")
+    spin: FiniteFloat | None = Field(None, description="the multiplicity 2S + 1; by default 1")
     model: str | None = Field(None, description="a name from /models; by default the first")
 
 
@@ -53,6 +55,8 @@ class Prediction(BaseModel):
         description="eV/Å³ as xx yy zz yz xz xy, compression negative; null unless the cell has three vectors"
     )
     warnings: list[str] = Field(description="reasons to distrust the numbers, such as atoms implausibly close")
+    charge: int | None = Field(None, description="the charge that was used; only from a model that reads it")
+    spin: int | None = Field(None, description="the multiplicity that was used; only from a model that reads it")
 
 
 class Error(BaseModel):

@@ -14,6 +14,7 @@ from atomjit.server.limits import Limits
 from atomjit.server.metrics import Metrics
 from atomjit.server.parsing import Query
 from atomjit.server.replies import RETRY_SOON, Answer, Refusal, refusal_for
+from atomjit.structures.needs import Needs
 from atomjit.support.errors import ModelError
 
 if TYPE_CHECKING:
@@ -83,6 +84,9 @@ class Service:
         if model not in served:
             raise ModelError(f"This server has no model {reprlib.repr(model)}. It serves {', '.join(served)}.")
         return model
+
+    def needs(self, model: str) -> Needs:
+        return self._engines[model].needs
 
     async def code(self, request: Request, function: Callable[..., Value], *arguments: Any) -> Value:
         """Parse or encode, off the event loop if the request is large."""

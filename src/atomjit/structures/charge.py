@@ -11,7 +11,6 @@ from ase import Atoms
 from atomjit.structures.needs import NOTHING_MORE, Needs
 from atomjit.support.errors import StructureError
 
-LARGEST = 100  # the tables of published models end here
 CHARGE_KEYS = ("charge", "total_charge", "net_charge", "tot_charge")
 SPIN_KEYS = ("spin", "multiplicity", "spin_multiplicity", "mult")
 
@@ -38,30 +37,46 @@ class State(NamedTuple):
 def state_of(atoms: Atoms, needs: Needs) -> State:
     """A structure that states nothing is a neutral singlet."""
     return State(
-        _read(atoms.info, CHARGE_KEYS, 0, -LARGEST, "the total charge in e") if needs.charge else None,
-        _read(atoms.info, SPIN_KEYS, 1, 1, "the multiplicity 2S + 1 (1 for a singlet)") if needs.spin else None,
+        _read(atoms.info, CHARGE_KEYS, 0, needs.charges, "the total charge in e") if needs.charge else None,
+        _read(atoms.info, SPIN_KEYS, 1, needs.spins, "the multiplicity 2S + 1 (1 for a singlet)")
+        if needs.spin
+        else None,
     )
 
 
-def _read(info: Mapping[str, Any], keys: tuple[str, ...], default: int, least: int, meaning: str) -> int:
-    found = {}
+def _read(info: Mapping[str, Any], keys: tuple[str, ...], default: int, allowed: tuple[int, int], meaning: str) -> int:
+    (least, most), found = allowed, {}
     for key in keys:
         if (value := info.get(key)) is None:
             continue
-        try:
-            number = np.nan if isinstance(value, bool | np.bool_) else float(np.asarray(value).item())
-        except (TypeError, ValueError, OverflowError):
-            number = np.nan
-        if not (least <= number <= LARGEST and abs(number - round(number)) < 1e-6):
+        number = _number(value)
+        if not (least <= number <= most and abs(number - round(number)) < 1e-6):
             raise StructureError(
-                f"The structure's {key} is {value!s:.40}. It must be {meaning}, a whole number from {least} to "
-                f"{LARGEST}."
+                f"The structure's {key} is {value!s:.40}. It must be {meaning}, and this model takes whole numbers "
+                f"from {least} to {most}."
             )
         found[key] = round(number)
     if len(set(found.values())) > 1:
         listed = " and ".join(f"{key}={value}" for key, value in found.items())
         raise StructureError(f"The structure states both {listed}. Each means {meaning}, so remove one.")
     return next(iter(found.values()), default)
+
+
+def _number(value: Any) -> float:
+    try:
+        return np.nan if isinstance(value, bool | np.bool_) else float(np.asarray(value).item())
+    except (TypeError, ValueError, OverflowError):
+        return np.nan
+
+
+def stated_numbers(atoms: Atoms) -> dict[str, float]:
+    """The charge and spin as stated, unchecked, unless they are those that go without saying."""
+    stated = {}
+    for name, keys, default in ("charge", CHARGE_KEYS, 0), ("spin", SPIN_KEYS, 1):
+        numbers = (_number(atoms.info[key]) for key in keys if atoms.info.get(key) is not None)
+        if np.isfinite(number := next(numbers, default)) and number not in (0, default):
+            stated[name] = number
+    return stated
 
 
 def ignored_charge(atoms: Atoms, model_name: str, needs: Needs = NOTHING_MORE) -> str | None:

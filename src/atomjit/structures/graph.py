@@ -14,6 +14,7 @@ from atomjit.structures.search import NeighborList
 from atomjit.structures.skin import within_skin
 from atomjit.structures.triplets import count_triplets, find_reverses, list_triplets
 from atomjit.structures.validation import OVERLAP, overlap_error
+from atomjit.support.errors import StructureError
 
 _ONES = np.ones(3)
 
@@ -126,6 +127,17 @@ def edges_within(graph: Graph, radius: float) -> np.ndarray:
     """[edges] bool, alike for an edge and its reverse."""
     inside = np.square(graph.vectors(graph.positions, graph.cell)) @ _ONES < radius**2
     return inside if graph.reverse is None else inside & inside[graph.reverse]
+
+
+def require_few_neighbours(graph: Graph, positions: np.ndarray, cell: np.ndarray) -> None:
+    if (most := graph.needs.most_neighbours) is None or graph.slots <= most:
+        return
+    inside = np.square(graph.vectors(positions, cell)) @ _ONES < graph.cutoff**2
+    if (counts := np.bincount(graph.receivers[inside], minlength=1)).max() > most:
+        raise StructureError(
+            f"Atom {counts.argmax()} has {counts.max()} neighbours within {graph.cutoff:g} Å, and this model was made "
+            f"to see at most {most}. Use a less dense structure, or another model."
+        )
 
 
 def with_triplets(graph: Graph, admit: Callable[[Graph, int], None] = lambda graph, triplets: None) -> Graph:

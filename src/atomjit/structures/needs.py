@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+CHARGES, SPINS = (-100, 100), (1, 100)  # the tables of published models end here at the latest
+
 
 @dataclass(frozen=True)
 class Needs:
@@ -10,6 +12,9 @@ class Needs:
     slots: bool = False
     charge: bool = False
     spin: bool = False
+    charges: tuple[int, int] = CHARGES  # the least and the most that it takes
+    spins: tuple[int, int] = SPINS
+    most_neighbours: int | None = None  # past this, its authors' code would drop some of an atom's edges
 
     @property
     def edge_numbers(self) -> bool:

@@ -73,7 +73,9 @@ def atoms_of_row(row: AtomsRow) -> Atoms:
     """With the row's keys as its info; for one of our results, the info that the input had."""
     atoms = row.toatoms()
     if VERSION_KEY not in row:
-        atoms.info = dict(row.key_value_pairs)
+        # ASE reserves the key "charge", so OMol and others keep these among a row's data.
+        data = row.data if isinstance(row.data, dict) else {}
+        atoms.info = {key: data[key] for key in ("charge", "spin") if key in data} | dict(row.key_value_pairs)
         return atoms
     check_version(row[VERSION_KEY])
     if "error" in row and len(atoms) == 0:

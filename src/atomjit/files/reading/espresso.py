@@ -37,6 +37,8 @@ def read(path: Path) -> Atoms:
     atoms.set_constraint(espresso.convert_constraint_flags(flags))
     if system.get("tot_charge"):
         atoms.info["charge"] = system["tot_charge"]
+    if (unpaired := system.get("tot_magnetization", 0)) > 0:  # a negative one has stood for "not set"
+        atoms.info["spin"] = unpaired + 1
     return atoms
 
 

@@ -27,7 +27,8 @@ def _parse(path: Path, record: str) -> Atoms:
     molecule.UpdatePropertyCache(strict=False)
     sites = list(molecule.GetAtoms())
     atoms = Atoms([site.GetAtomicNum() for site in sites], positions=molecule.GetConformer().GetPositions())
-    stated = {"charge": Chem.GetFormalCharge(molecule), "spin": sum(site.GetNumRadicalElectrons() for site in sites)}
+    unpaired = sum(site.GetNumRadicalElectrons() for site in sites)
+    stated = {"charge": Chem.GetFormalCharge(molecule), "spin": unpaired and unpaired + 1}  # the multiplicity
     atoms.info = {key: value for key, value in stated.items() if value}
     # Some programs list no bonds, or make them all single, and then valences say little.
     if (implied := sum(site.GetTotalNumHs() for site in sites)) and (molecule.GetNumBonds() or len(sites) == 1):

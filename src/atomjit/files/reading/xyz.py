@@ -71,8 +71,8 @@ def _parse_comment(line: str) -> dict[str, Any]:
     if _SPECIAL_KEY.search(line) or re.fullmatch(r"""(?:[\w.-]+=(?:"[^"]*"|[^\s"=]+)(?:\s+|$))+""", line):
         escaped = _ENCLOSED_OR_STRAY.sub(lambda match: match[1] or "\\" + match[0], line)
         return key_val_str_to_dict(_VOIGT.sub("voigt_", escaped))
-    charge = re.search(r"(?i)(?<!\S)charge\s*[=:]\s*([-+]?\d+)(?![^\s,;])", line)
-    return {"comment": line} | ({"charge": int(charge[1])} if charge else {})
+    stated = re.findall(r"(?i)(?<![^\s,;])(charge|spin|mult|multiplicity)\s*[=:]\s*([-+]?\d+)(?![^\s,;])", line)
+    return {"comment": line} | {key.lower(): int(value) for key, value in reversed(stated)}
 
 
 def _with_symbol(row: str, number: int) -> str:

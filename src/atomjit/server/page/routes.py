@@ -45,13 +45,14 @@ def add_page(app: FastAPI, service: Service) -> None:
         if not (frame.isdecimal() and len(frame) < 10):
             raise StructureError(f"The frame is {reprlib.repr(frame)}. Give a whole number, counting from 0.")
         options = {"frame": int(frame), "max_atoms": service.limits.max_atoms, "model": chosen}
+        options |= {"charge": service.needs(chosen).charge, "spin": service.needs(chosen).spin}
         found = await while_connected(request, reader.read(request.state.body, name, **options))
         about = {field: found[field] for field in ("frames", "more_frames", "notes")}
         try:
             if "error" in found:
                 raise StructureError(f"{name if len(name) < 100 else reprlib.repr(name)}: {found['error']}")
             check_atom_count(found["count"], service.limits)
-            atoms = Atoms(**found["atoms"])
+            atoms = Atoms(**found["atoms"], info=found["info"])
             answer = await service.predict(request, Query(atoms, chosen))
         except (StructureError, Refusal) as error:  # with the number of frames, since another may be usable
             refusal = refusal_for(error)

@@ -19,6 +19,7 @@ from phonopy.phonon.thermal_properties import ThermalProperties
 from phonopy.structure.atoms import PhonopyAtoms
 from phonopy.structure.cells import guess_primitive_matrix
 
+from atomjit.structures.charge import state_of
 from atomjit.support.errors import StructureError, WorkflowError
 from atomjit.workflows.relaxation.outcome import Relaxation
 from atomjit.workflows.relaxation.settings import Settings
@@ -59,8 +60,15 @@ def check_crystal(atoms: Atoms, repeats: list[int] | None, settings: Settings) -
 
 def relax_crystal(atoms: Atoms, potential: "Potential", settings: Settings) -> Relaxation:
     """With `steps` zero, the crystal is only moved onto its symmetry."""
+    from atomjit.potential.potential import engine_of
     from atomjit.workflows.relaxation.relax import relax_all
 
+    state = state_of(atoms, engine_of(potential).needs)
+    if state.charge or state.spin not in (None, 1):
+        raise StructureError(
+            f"{potential.name} reads a charge and a spin for the whole structure, and those of a supercell do not "
+            "follow from them. Give a neutral singlet."
+        )
     [outcome] = relax_all([_boxed(atoms, potential.cutoff)], potential, settings)
     for sentence in outcome.warnings:
         warnings.warn(sentence, stacklevel=2)

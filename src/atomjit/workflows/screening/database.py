@@ -15,6 +15,7 @@ from ase.db.row import AtomsRow
 from filelock import FileLock, Timeout
 
 from atomjit.files.reading.database import RESULTS_VERSION, VERSION_KEY, check_version, is_ase_database, rows_in
+from atomjit.structures.needs import NOTHING_MORE
 from atomjit.support.errors import WorkflowError
 from atomjit.workflows.relaxation.outcome import Relaxation
 from atomjit.workflows.relaxation.settings import Settings
@@ -37,10 +38,13 @@ class Results:
         self.run: dict[str, Any] = self._database.metadata.get("atomjit", {})
         self._waiting: list[tuple[AtomsRow, dict[str, Any], dict[str, Any], int | None]] = []
         self._committed_at = 0.0
+        self.needs = NOTHING_MORE  # those of the model that has taken over
 
     def take_over(self, run: dict[str, Any], potential: "Potential") -> None:
         """Refuse another model or other settings. From the next commit, the database is in the present format."""
-        stored, path = self.run, self.path
+        from atomjit.potential.potential import engine_of
+
+        stored, path, self.needs = self.run, self.path, engine_of(potential).needs
         if VERSION_KEY not in stored:
             raise WorkflowError(
                 f"{path} was not written by 'atomjit relax', so it is left alone. Choose another output."

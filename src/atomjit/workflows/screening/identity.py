@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
+from ase import Atoms
 from ase.db.row import AtomsRow
 
 from atomjit.support.errors import StructureError
@@ -36,7 +37,7 @@ def disagreement(row: AtomsRow, potential: "Potential") -> str | None:
 
     engine = engine_of(potential)
     try:
-        [result] = engine.evaluate([engine.graph(row.toatoms())])
+        [result] = engine.evaluate([engine.graph(Atoms(row.toatoms(), info=row.data["info"]))])
     except StructureError as error:
         result = error
     if isinstance(result, StructureError):

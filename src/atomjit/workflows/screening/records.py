@@ -14,7 +14,9 @@ from ase.db.row import AtomsRow
 from ase.formula import Formula
 
 from atomjit.files.reading.database import RESULTS_VERSION, VERSION_KEY
-from atomjit.structures.charge import ignored_charge
+from atomjit.structures.charge import ignored_charge, state_of
+from atomjit.structures.needs import Needs
+from atomjit.support.errors import StructureError
 from atomjit.workflows.relaxation.outcome import Relaxation
 
 MISSING_KEY = "input_missing"
@@ -40,11 +42,15 @@ def source_text(path: str) -> str:
     return _as_text(path, "./{}")
 
 
-def digest_of(atoms: Atoms) -> str:
+def digest_of(atoms: Atoms, needs: Needs) -> str:
     """Changes with anything that would change the relaxation, but not with a parser's last digits."""
     with np.errstate(all="ignore"):
         geometry = np.concatenate([atoms.positions, atoms.cell.array]).round(6) + 0.0
     content = [atoms.numbers.tolist(), atoms.pbc.tolist(), geometry.tolist(), _plain(atoms.constraints)]
+    try:
+        content += [state] if (state := state_of(atoms, needs).info) else []
+    except StructureError as refusal:
+        content.append(str(refusal))
     return hashlib.sha256(json.dumps(content, default=np.ndarray.tolist).encode()).hexdigest()[:32]
 
 
@@ -70,7 +76,9 @@ def describe(origin: Origin, outcome: Relaxation, run: dict[str, Any]) -> tuple[
     return keys, data | {"model": run["model"], "settings": run["settings"]}
 
 
-def revise(row: AtomsRow, origin: Origin, atoms: Atoms) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
+def revise(
+    row: AtomsRow, origin: Origin, atoms: Atoms, needs: Needs
+) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
     """A row's keys and data for its input as it is now, and a sentence for each thing that has changed."""
     before, info, model = row.data["info"], _plain(atoms.info), row.data["model"]["name"]
     data, changes = dict(row.data, info=info), []
@@ -79,7 +87,7 @@ def revise(row: AtomsRow, origin: Origin, atoms: Atoms) -> tuple[dict[str, Any],
     if _canonical(before) != _canonical(info):
         data["earlier_info"] = [*data.get("earlier_info", []), before]
         changes.append("its info has changed. Its row now has the new info, and the old in data['earlier_info'].")
-    outdated, current = (ignored_charge(each, model) for each in (Atoms(atoms, info=before), atoms))
+    outdated, current = (ignored_charge(each, model, needs) for each in (Atoms(atoms, info=before), atoms))
     kept = [sentence for sentence in data.get("warnings", []) if sentence not in (outdated, current)]
     data["warnings"] = [current, *kept] if current else kept
     # Keys that someone has added to the row stay.

@@ -69,7 +69,7 @@ def screen(
             elif row is None or row.data["digest"] != origin.digest or ("error" in row and not row["steps"]):
                 yield (label, origin), atoms
             else:
-                keys, data, changes = revise(row, origin, atoms)
+                keys, data, changes = revise(row, origin, atoms, results.needs)
                 if changes:
                     results.rewrite(row, keys, data)
                 report(Progress(label, row["converged"], row.get("error"), (*data["warnings"], *changes), resumed=True))
@@ -84,5 +84,5 @@ def screen(
 def _locate(inputs: Inputs, results: Results) -> Iterator[tuple[str, Origin, Atoms | StructureError]]:
     source_of = lru_cache(maxsize=1)(results.source_of)
     for entry, atoms in inputs:
-        digest = digest_of(atoms if isinstance(atoms, Atoms) else Atoms())
+        digest = digest_of(atoms if isinstance(atoms, Atoms) else Atoms(), results.needs)
         yield entry.label, Origin(source_of(entry.path), entry.frame, digest), atoms

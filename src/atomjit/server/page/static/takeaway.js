@@ -1,14 +1,17 @@
 // A result as text, with every digit that the server sent, and the two ways to take it away.
 
 const UNITS = { positions: "Å", cell: "Å", energy: "eV", forces: "eV/Å", stress: "eV/Å³ as xx yy zz yz xz xy" };
-const FIELDS = "file frame model formula warnings notes energy stress forces energies symbols positions cell pbc";
+const FIELDS =
+  "file frame model formula charge spin warnings notes energy stress forces energies symbols positions cell pbc";
 
 export function asJson(result) {
-  const entries = [["units", UNITS], ...FIELDS.split(" ").map((name) => [name, result[name]])];
+  const given = FIELDS.split(" ").filter((name) => name in result);
+  const entries = [["units", UNITS], ...given.map((name) => [name, result[name]])];
   return `{\n${entries.map(([name, value]) => ` "${name}": ${JSON.stringify(value)}`).join(",\n")}\n}\n`;
 }
 
-export function asExtendedXyz({ model, warnings, notes, symbols, positions, cell, pbc, energy, forces, stress }) {
+export function asExtendedXyz(result) {
+  const { model, warnings, notes, symbols, positions, cell, pbc, energy, forces, stress } = result;
   const cautions = [...warnings, ...notes].join(" ");
   const header = {
     Lattice: cell.flat().some(Boolean) ? cell.flat().join(" ") : null,
@@ -17,6 +20,8 @@ export function asExtendedXyz({ model, warnings, notes, symbols, positions, cell
     energy: real(energy),
     stress: stress && [0, 5, 4, 5, 1, 3, 4, 3, 2].map((i) => real(stress[i])).join(" "),
     model,
+    charge: result.charge?.toString() ?? null,
+    spin: result.spin?.toString() ?? null,
     warnings: cautions || null,
   };
   const pairs = Object.entries(header).filter(([, value]) => value !== null);
