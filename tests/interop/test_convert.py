@@ -220,7 +220,11 @@ def branch(self, data, x):
 
 
 def mask(self, data, x):
-    return x.sum(1) + x[x[:, 0] > 0].sum()
+    return x.sum(1) + x[x[:, 0] > 0].cumsum(0).sum()
+
+
+def distinct(self, data, x):
+    return x.sum(1) * data.z.unique().sum()
 
 
 def operators(self, data, x):
@@ -248,7 +252,8 @@ def degree(self, data, x):
     ("finish", "words"),
     [
         (branch, ["if x.abs().max() > 3:", "torch.where"]),
-        (mask, ["x[x[:, 0] > 0]", "depends on a tensor's values", "multiply by the mask"]),
+        (mask, ["x[x[:, 0] > 0]", "positions among the selected"]),
+        (distinct, ["data.z.unique()", "depends on a tensor's values"]),
         (operators, ["special_bessel_j0", "aten.lgamma", "aten.hypot", "return torch.lgamma"]),
         (through_numpy, ["data.z.numpy()"]),
         (loop, ["for row in x", "Replace Python loops"]),

@@ -32,6 +32,9 @@ class Aliases:
     def __contains__(self, tensor: torch.Tensor) -> bool:
         return tensor in self._entries
 
+    def nodes(self) -> list[Node]:
+        return [entry.value for entry in self._entries.values()]
+
     def bind(self, tensor: torch.Tensor, node: Node) -> None:
         self._entries[tensor] = _Entry(_Storage(node), (), node, node)
 

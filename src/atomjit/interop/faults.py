@@ -71,7 +71,15 @@ def value_read(place: Place) -> Fault:
 def data_dependent_shape(name: str, place: Place) -> Fault:
     return Fault(
         f"The shape that {name} gives depends on a tensor's values.",
-        "Keep the shape fixed: multiply by the mask, or use torch.where. Every edge is already inside the cutoff.",
+        "Keep the shape fixed, or choose the rows with a boolean mask.",
+        place,
+    )
+
+
+def selection_observed(place: Place) -> Fault:
+    return Fault(
+        "This depends on how many rows a mask selected, or on their positions among the selected.",
+        "Compute on each selected row alone, then sum or scatter. Or keep all rows, and use torch.where.",
         place,
     )
 
@@ -79,7 +87,8 @@ def data_dependent_shape(name: str, place: Place) -> Fault:
 def size_dependent(place: Place) -> Fault:
     return Fault(
         "What this does changes with the structure's size, in a way that is not a formula in that size.",
-        "Replace Python loops and branches over atoms or edges with tensor operations.",
+        "Replace Python loops and branches over atoms or edges with tensor operations, and len(x[mask]) with "
+        "mask.sum().",
         place,
     )
 

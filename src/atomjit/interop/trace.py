@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch._decomp import decomposition_table
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from atomjit.interop import faults
 from atomjit.interop.aliasing import Aliases
@@ -15,8 +16,10 @@ from atomjit.interop.faults import Fault, Missing, Place, current_place
 from atomjit.interop.isolation import InFloat64, OnCpu
 from atomjit.interop.lowering import LOWERINGS
 from atomjit.interop.lowering.counting import is_countable, is_tally
-from atomjit.interop.lowering.indexing import is_mask
+from atomjit.interop.lowering.indexing import fills_a_mask, is_mask
 from atomjit.interop.lowering.registry import Out, UnsupportedError, dtype_name
+from atomjit.interop.masking import with_masks
+from atomjit.interop.selection import Selections
 from atomjit.interop.whole import Whole
 from atomjit.program import build
 from atomjit.program import operators as ops
@@ -37,6 +40,7 @@ class Tracer(InFloat64):
         self.tests: list[Place] = []  # where Python took the truth of a tensor
         self.sizes: list[tuple[int, Place]] = []  # integers that Python took from the index arrays, like batch.max()
         self.frozen: set[str] = set()  # weights whose values Python read
+        self._selections = Selections(lambda: [*self.aliases.nodes(), *self.places])
         self._overturn = overturn
         self._within: list[Callable] = []  # the decompositions now running
         self._recording = True
@@ -49,13 +53,18 @@ class Tracer(InFloat64):
             self.places[node] = current_place()
         return self.aliases.read(value)
 
-    def operand(self, value: Any) -> Any:
+    def argument(self, value: Any) -> Any:
         node = self.node(value)
         # Autograd has lost sight of a value that the geometry went into, as after torch.no_grad().
         tracking = not self._within and torch.is_grad_enabled()
         if tracking and isinstance(node, Node) and node.dtype == FLOAT and "edge_vec" in node.sources:
             return node if value.requires_grad else build.stop_gradient(node)
         return node
+
+    def output(self, value: torch.Tensor) -> Node:
+        return with_masks(self.argument(value), self._selections, self.places)
+
+    operand = output
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -75,7 +84,44 @@ class Tracer(InFloat64):
             return self._inside(func.impl_aten, args, kwargs)
         if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd"):
             return self._inside(func.decompose, args, kwargs)
+        if func in _BY_MASK and self._selects(args[func is not aten.nonzero.default]):
+            return self._inside(_BY_MASK[func], (self, *args), kwargs)
+        if func in _INDEXED and any(map(_is_mask, args[1])):
+            args = self._without_masks(func, *args)
         return self._record(func, args, kwargs)
+
+    def _without_masks(self, func: Any, x: torch.Tensor, indices: list, *rest: Any) -> tuple:
+        if func is aten.index.Tensor or not fills_a_mask(*tree_map(self.node, (x, indices, rest[0]))):
+            parts = [self.where(index) if _is_mask(index) and self._selects(index) else [index] for index in indices]
+            indices = [index for part in parts for index in part]
+        return x, indices, *rest
+
+    def _selects(self, mask: torch.Tensor) -> bool:
+        return bool(mask.ndim and mask.numel() and self.node(mask).sources)
+
+    def where(self, mask: torch.Tensor) -> list[torch.Tensor]:
+        """As `torch.where(mask)`, with the true entries repeated or cut to the length that marks this selection."""
+        nodes = self._selections.coordinates(self.node(mask))
+        found = np.flatnonzero(mask.detach().numpy()) if mask.detach().numpy().any() else np.zeros(1, int)
+        tensors = list(map(torch.from_numpy, np.unravel_index(np.resize(found, nodes[0].shape), mask.shape)))
+        for tensor, node in zip(tensors, nodes, strict=True):
+            self.aliases.bind(tensor, node)
+            self.places.setdefault(node, current_place())
+        return tensors
+
+    def run(self, func: Any, args: tuple, kwargs: dict) -> Any:
+        try:
+            return super().run(func, args, kwargs)
+        except (IndexError, RuntimeError) as error:
+            tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
+            if not self._selections.within(dim for tensor in tensors for dim in tensor.shape):
+                raise
+            # Where a trace selects nothing, some other row stands in, and an index made from that can be out of range.
+            zeroed = tree_map_only(torch.Tensor, lambda x: x if x.is_floating_point() else torch.zeros_like(x), args)
+            try:
+                return super().run(func, zeroed, kwargs)
+            except (IndexError, RuntimeError):
+                raise faults.refusal([faults.selection_observed(current_place())]) from error
 
     def _inside(self, function: Callable, args: tuple, kwargs: dict) -> Any:
         self._within.append(function)
@@ -103,12 +149,12 @@ class Tracer(InFloat64):
 
     def _lower(self, func: Any, args: tuple, kwargs: dict, tensors: list[torch.Tensor], place: Place) -> list[Node]:
         outs = [Out(tuple(tensor.shape), dtype_name(tensor.dtype)) for tensor in tensors]
-        arguments, options = tree_map(self.node if func.is_view else self.operand, (args, kwargs))
+        arguments, options = tree_map(self.node if func.is_view else self.argument, (args, kwargs))
         inputs = tuple(leaf for leaf in tree_leaves((arguments, options)) if isinstance(leaf, Node))
         name, lowering = str(func), _lowering(func)
         if func is aten.detach.default and not args[0].requires_grad:
             return [arguments[0]]  # torch's constructors detach their own results
-        if _has_data_dependent_shape(func, arguments):
+        if _has_data_dependent_shape(func, outs[0], arguments, options):
             self.faults.append(faults.data_dependent_shape(name, place))
             return [Node(Missing(self.faults[-1]), inputs, *out) for out in outs]
         if not any(tensor.numel() for tensor in tensors):
@@ -178,6 +224,34 @@ class Tracer(InFloat64):
         return value
 
 
+def _is_mask(index: torch.Tensor | None) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)
+
+
+def _nonzero(tracer: Tracer, mask: torch.Tensor) -> torch.Tensor:
+    with tracer.paused():
+        coordinates = tracer.where(mask)
+    return torch.stack(coordinates, 1)
+
+
+def _masked_select(tracer: Tracer, x: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    x, mask = torch.broadcast_tensors(x, mask)
+    return aten.index.Tensor(x, [mask])
+
+
+def _masked_scatter(tracer: Tracer, x: torch.Tensor, mask: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    x, mask = torch.broadcast_tensors(x, mask)
+    return x.index_put((mask,), source.flatten())
+
+
+_BY_MASK: dict[Any, Callable] = {
+    aten.nonzero.default: _nonzero,
+    aten.masked_select.default: _masked_select,
+    aten.masked_scatter.default: _masked_scatter,
+}
+_INDEXED = {aten.index.Tensor, aten.index_put.default, aten._index_put_impl.default}
+
+
 class TracedCalls(OnCpu):
     """The calls that never reach the dispatcher, or that must be seen whole."""
 
@@ -190,7 +264,7 @@ class TracedCalls(OnCpu):
         if func is Whole.forward:
             with tracer.paused():
                 result = func(*args)
-                inputs = tuple(tracer.operand(tracer.widen(tensor)) for tensor in args[1:])
+                inputs = tuple(tracer.argument(tracer.widen(tensor)) for tensor in args[1:])
             tracer.aliases.bind(result, args[0].operator(*inputs, shape=tuple(result.shape)))
             return result
         if func in (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__):
@@ -221,12 +295,12 @@ def _functional_twin(func: Any) -> Any:
     return next((op for op in overloads if not op._schema.is_mutable and signature(op) == signature(func)), None)
 
 
-def _has_data_dependent_shape(func: Any, arguments: tuple) -> bool:
+def _has_data_dependent_shape(func: Any, out: Out, arguments: tuple, options: dict) -> bool:
     if torch.Tag.dynamic_output_shape not in func.tags:
         return False
     if func is aten.index.Tensor:
         return any(is_mask(index) and index.sources for index in arguments[1])
-    if func is aten.bincount.default and is_countable(arguments[0]):
+    if func is aten.bincount.default and is_countable(out, *arguments, **options):
         return False
     if func is aten.repeat_interleave.Tensor and is_tally(arguments[0]):
         return False

@@ -6,13 +6,16 @@ from atomjit.interop.lowering.registry import Out, lowers, operand
 from atomjit.program import build
 from atomjit.program.evaluate import value_of
 from atomjit.program.graph import Node, ordered
-from atomjit.program.operators import Broadcast, Cast, Input, Reshape, Scatter, Slice, Take
+from atomjit.program.operators import Broadcast, Cast, Input, Reshape, Scatter, Slice, Take, Transpose
 from atomjit.program.operators.elementwise import is_ptr_difference
 from atomjit.program.passes.simplify import fill_of
 
 
-def is_countable(index: Node) -> bool:
+def is_countable(out: Out, index: Node, weights: Node | None = None, minlength: int = 0) -> bool:
     """Whether it names atoms or structures, so that its `bincount` has an entry for each of those."""
+    # Some of them may be left out, if the length is given.
+    while out.shape == (minlength,) and isinstance(index.op, Take | Slice | Reshape | Transpose):
+        index = index.inputs[0]
     plain = Input | Slice | Reshape | Cast | Take
     return index.sources <= {"batch", "edge_index"} and all(isinstance(node.op, plain) for node in ordered(index))
 

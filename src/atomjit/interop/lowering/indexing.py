@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from atomjit.interop.lowering.registry import Out, UnsupportedError, at_least_1d, axis_of, lowers, operand
+from atomjit.interop.selection import Coordinate
 from atomjit.program import build
 from atomjit.program import operators as ops
 from atomjit.program.build import apply
@@ -78,7 +79,7 @@ def _combine(kind: str, x: Node, index: Node, rows: Node, include_self: bool) ->
         return build.scatter(op, x, index, rows)
     counts = build.scatter("add", build.full(x.shape[:1], 0, "int64"), index, build.full(index.shape, 1, "int64"))
     counts = build.reshape(counts, x.shape[:1] + (1,) * (len(x.shape) - 1))
-    start = x if include_self else build.full(x.shape, _neutral(op, x.dtype), x.dtype)
+    start = x if include_self else build.full(x.shape, neutral(op, x.dtype), x.dtype)
     combined = build.scatter(op, start, index, rows)
     if kind == "mean":
         divisor = build.cast(apply("maximum", apply("add", counts, int(include_self)), 1), x.dtype)
@@ -86,7 +87,7 @@ def _combine(kind: str, x: Node, index: Node, rows: Node, include_self: bool) ->
     return apply("where", apply("greater", counts, 0), combined, x)
 
 
-def _neutral(op: str, dtype: str) -> float:
+def neutral(op: str, dtype: str) -> float:
     if op == "add":
         return 0
     if dtype == "bool":
@@ -142,6 +143,16 @@ def is_mask(index: Node | None) -> bool:
     return index is not None and index.dtype in ("bool", "uint8")
 
 
+def _whole_selection(x: Node, indexed: dict[int, Node]) -> Node | None:
+    """If the indices are all the coordinates of one mask, its positions in the flattened axes."""
+    first = next(iter(indexed.values()))
+    expected = [(Coordinate(k), first.inputs) for k in range(len(indexed))]
+    if [(index.op, index.inputs) for index in indexed.values()] != expected:
+        return None
+    rows, mask = first.inputs
+    return rows if mask.shape == tuple(x.shape[axis] for axis in indexed) else None
+
+
 def _advanced(x: Node, indices: Sequence[Node | None]) -> tuple[Node, Node, list[int], int]:
     """x with the indexed axes merged in front; the rows to pick; the order of axes; where torch puts the picks."""
     listed: list[Node | None] = []
@@ -153,6 +164,8 @@ def _advanced(x: Node, indices: Sequence[Node | None]) -> tuple[Node, Node, list
     indexed = {axis: index for axis, index in enumerate(listed) if index is not None}
     first, *others = indexed
     row = indexed[first]
+    if whole := _whole_selection(x, indexed):
+        row, others = whole, []
     for axis in others:
         wrapped = apply("remainder", build.cast(indexed[axis], "int64"), max(x.shape[axis], 1))
         row = apply("add", apply("multiply", build.cast(row, "int64"), x.shape[axis]), wrapped)
@@ -192,11 +205,18 @@ def _index_put(
     return build.transpose(build.reshape(merged, [x.shape[axis] for axis in order]), np.argsort(order).tolist())
 
 
-def _masked_put(x: Node, indices: Sequence[Node | None], values: Node, accumulate: bool) -> Node:
+def fills_a_mask(x: Node, indices: Sequence[Node | None], values: Node) -> bool:
+    """Whether an assignment gives one value to all that a mask picks, which needs no selection."""
     (axis, mask), *others = ((axis, index) for axis, index in enumerate(indices) if index is not None)
     trailing = len(x.shape) - axis - len(mask.shape)
-    if others or math.prod(values.shape[: max(len(values.shape) - trailing, 0)]) != 1:
+    return not others and math.prod(values.shape[: max(len(values.shape) - trailing, 0)]) == 1
+
+
+def _masked_put(x: Node, indices: Sequence[Node | None], values: Node, accumulate: bool) -> Node:
+    if not fills_a_mask(x, indices, values):
         raise UnsupportedError("with a boolean mask and one value for each true entry")
+    axis, mask = next((axis, index) for axis, index in enumerate(indices) if index is not None)
+    trailing = len(x.shape) - axis - len(mask.shape)
     values = build.reshape(values, values.shape[max(len(values.shape) - trailing, 0) :])
     mask = build.reshape(build.cast(mask, "bool"), mask.shape + (1,) * trailing)
     return apply("where", mask, apply("add", x, values) if accumulate else values, x)

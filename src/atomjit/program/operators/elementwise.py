@@ -31,7 +31,7 @@ FUNCTIONS = _PREDICATES | _SPECIAL | {
 }  # fmt: skip
 
 
-def _is_below(offset: Node, stride: int) -> bool:
+def is_below(offset: Node, stride: int) -> bool:
     """Whether an integer surely lies in range(stride). These are the forms that indexing is lowered to."""
     match offset:
         case Node(Scalar(int(value))):
@@ -39,7 +39,7 @@ def _is_below(offset: Node, stride: int) -> bool:
         case Node(Elementwise("remainder"), (_, Node(Scalar(int(length))))) | Node(Iota(), _, (int(length),)):
             return 0 < length <= stride
         case Node(Reshape(), (inner,)):
-            return _is_below(inner, stride)
+            return is_below(inner, stride)
     return False
 
 
@@ -78,7 +78,7 @@ class Elementwise(Operator):
         match self.function, pointers, [x.op for x in node.inputs]:
             case "multiply", [Pointer() as pointer, None], [_, Scalar(int(factor))] if factor > 0:
                 return replace(row_by_row(node), pointer=pointer._replace(stride=pointer.stride * factor))
-            case "add", [Pointer() as pointer, None], _ if _is_below(node.inputs[1], pointer.stride):
+            case "add", [Pointer() as pointer, None], _ if is_below(node.inputs[1], pointer.stride):
                 return replace(row_by_row(node), pointer=pointer)
             case function, [Pointer() as a, Pointer() as b], _ if function in _COMPARISONS and a[:2] == b[:2]:
                 return row_by_row(node).also(Reads.STRUCTURE)
