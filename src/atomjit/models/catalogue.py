@@ -4,7 +4,7 @@ import os
 import re
 from dataclasses import dataclass, replace
 
-from atomjit.models.families import MACE, MATGL_2, MATTERSIM, NEQUIX, SEVENNET, Family
+from atomjit.models.families import CHGNET, MACE, MATGL_2, MATTERSIM, NEQUIX, SEVENNET, Family
 
 DEFAULT_MODEL = "sevennet-0"
 NEQUIX_URL = "https://github.com/atomicarchitects/nequix/raw/9c852a9c4cce69ae5e75bc5a2cf670be21ff8c28/models/"
@@ -84,6 +84,13 @@ def _mace_off(name: str, size: str) -> NamedModel:
     file = f"MACE-OFF23_{size}.model"
     model = _mace(name, _MACE_OFF_URL + file, None, "SPICE", _ASL)
     return replace(model, citation="Kovács and others, arXiv:2312.15211", in_cache=f"mace/{file}", elements=None)
+
+
+def _chgnet(version: str, file: str, cutoff: float, sha256: str) -> NamedModel:
+    citation, in_package = "Deng and others, Nat. Mach. Intell. 5, 1031 (2023)", f"chgnet/pretrained/{version}/{file}"
+    return NamedModel(
+        f"chgnet-{version}", CHGNET, sha256, cutoff, "MPtrj", "BSD-3-Clause-LBNL", citation, in_package=in_package
+    )
 
 
 def _mattersim(size: str) -> NamedModel:
@@ -176,6 +183,28 @@ CATALOGUE = {
             "BSD-3-Clause",
             "Simeon and De Fabritiis, arXiv:2306.06482; Kaplan and others, arXiv:2503.04070",
             url=_MATGL_URL + "TensorNet-MatPES-PBE-v2025.1-PES",
+        ),
+        _chgnet(
+            "0.3.0",
+            "chgnet_0.3.0_e29f68s314m37.pth.tar",
+            6.0,
+            "d14ab7c0f093efe64b60a7bcd540bca10e74fb7f46c86108a079af60524659d1",
+        ),
+        _chgnet(
+            "0.2.0",
+            "chgnet_0.2.0_e30f77s348m32.pth.tar",
+            5.0,
+            "ef624f78b6db9d315b4ef256f1bb3207449924191b91720dc17d3f60c5df980e",
+        ),
+        replace(
+            _chgnet(
+                "r2scan",
+                "chgnet_r2scan_transfer_learning_e15f36s161m23.pth.tar",
+                6.0,
+                "8eba3db0f35a2788bb3ae22885ad340591e27996f213c6643af522a633b50dad",
+            ),
+            training_data="MPtrj, then MP-r2SCAN",
+            elements="H to Tm, Lu to Bi and Ac to Pu",
         ),
         _mattersim("1M"),
         _mattersim("5M"),

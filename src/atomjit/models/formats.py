@@ -4,7 +4,7 @@ import json
 import zipfile
 from pathlib import Path
 
-from atomjit.models.families import MACE, MATGL, MATGL_2, MATTERSIM, NEQUIP, NEQUIX, SEVENNET, Family
+from atomjit.models.families import CHGNET, MACE, MATGL, MATGL_2, MATTERSIM, NEQUIP, NEQUIX, SEVENNET, Family
 from atomjit.support.errors import ModelError
 
 _KNOWN = "a Nequix .nqx or .pt, a SevenNet .pth, a MACE .model, a NequIP .nequip.zip or an .atomjit export"
@@ -85,6 +85,8 @@ def _family_of_archive(path: Path) -> Family:
         return MACE
     if b"model_args" in pickled and b"m3gnet" in pickled:
         return MATTERSIM
+    if b"model_args" in pickled and b"bond_basis_expansion" in pickled:
+        return CHGNET
     if b"model_state_dict" in pickled:
         return SEVENNET
     raise ModelError(

@@ -63,8 +63,8 @@ def padded_capacity(exact: Capacity, needs: Needs, cheap_edges: bool) -> Capacit
     capacity = choose_capacity(exact.atoms, exact.edges, exact.structures, cheap_edges)
     if needs.angle_cutoff is not None:
         # Their number swings twice as far as that of the edges. A few are not worth a size of their own.
-        triplets = max(exact.triplets + exact.triplets // 16 + 1, capacity.edges // 2)
-        bits = 3 if exact.atoms > 2 * BATCH_ATOMS else 2 if triplets > 4096 else 1
+        triplets = max(exact.triplets + exact.triplets // 16 + 1, capacity.edges // 4)
+        bits = 3 if exact.atoms > 2 * BATCH_ATOMS else 2 if triplets > 1024 else 1
         capacity = capacity._replace(triplets=round_up(triplets, bits))
     if needs.slots:
         capacity = capacity._replace(slots=4 * round_up(max(-(-exact.slots // 4), 2), 3))
