@@ -8,7 +8,7 @@ from torch import Tensor
 
 from atomjit.kernels.spec import FlatPath, Monomial
 from atomjit.program.graph import Operator
-from atomjit.program.operators import Polynomial, Product
+from atomjit.program.operators import FirstStructure, Polynomial, Product
 from atomjit.program.operators.equivariant import assemble_product, sum_monomials
 
 
@@ -52,3 +52,12 @@ class ChannelPolynomial(Whole):
     def compute(self, like: functools.partial, *inputs: Tensor) -> Tensor:
         coefficients, x = inputs
         return sum_monomials(self.operator.monomials, self.operator.rows, coefficients, x, like, torch.matmul)
+
+
+class OnlyStructure(Whole):
+    """From [structures, ...] to [...]. The program that uses it runs one structure a step."""
+
+    operator = FirstStructure()
+
+    def compute(self, like: functools.partial, *inputs: Tensor) -> Tensor:
+        return inputs[0][0].clone()

@@ -9,11 +9,12 @@ from atomjit.program.operators.elementwise import FUNCTIONS, Cast, Elementwise, 
 from atomjit.program.operators.equivariant import Polynomial, Product
 from atomjit.program.operators.indexing import Scatter, Species, Take
 from atomjit.program.operators.leaves import Constant, Input, Iota, Scalar, Weight
+from atomjit.program.operators.structure import FirstStructure
 
 __all__ = [
-    "Argsort", "Broadcast", "Cast", "Concat", "Constant", "Cumprod", "Cumsum", "Elementwise", "Input", "Iota",
-    "Matmul", "Polynomial", "Product", "Reduce", "Reshape", "Scalar", "Scatter", "Slice", "Species", "StopGradient",
-    "Take", "Transpose", "Update", "Weight", "restore",
+    "Argsort", "Broadcast", "Cast", "Concat", "Constant", "Cumprod", "Cumsum", "Elementwise", "FirstStructure", "Input",
+    "Iota", "Matmul", "Polynomial", "Product", "Reduce", "Reshape", "Scalar", "Scatter", "Slice", "Species",
+    "StopGradient", "Take", "Transpose", "Update", "Weight", "restore",
 ]  # fmt: skip
 
 _STORED: dict[str, Any] = {kind.stored_as: kind for kind in globals().values() if getattr(kind, "stored_as", None)}
