@@ -80,10 +80,14 @@ def assert_follows_the_state(calculator, states):
     atoms = states[0].copy()
     atoms.calc = calculator
     with warnings.catch_warnings(action="error", category=UserWarning):
-        for expected in [*states, states[0]]:
+        for expected in [states[1], *states[::-1]]:
             atoms.info.update(expected.info)
             assert [atoms.get_potential_energy()] == energies([expected])
             np.testing.assert_allclose(atoms.get_forces(), expected.get_forces(), atol=2e-4)
+    atoms.info["charge"] = np.array(1)
+    atoms.get_forces()
+    atoms.info["charge"] -= 2
+    assert [atoms.get_potential_energy()] == energies([states[1]])
     # The module's table has no such row, and an index of -1 would take its last.
     for info, message in ({"charge": -6}, "from -5 to 9"), ({"charge": 1, "net_charge": 2}, "both"):
         atoms.info = info

@@ -148,6 +148,14 @@ def test_ignored_charge_is_warned_of_once(calculator):
     assert ["charge" in str(warning.message) for warning in caught] == [True]
 
 
+def test_a_server_that_does_not_know_of_charge_is_asked_again_without_it():
+    ion = silicon()
+    ion.info["charge"] = -1
+    refusal = (422, {}, json.dumps({"error": "Unknown field 'charge'. The fields are numbers, positions."}))
+    with scripted(refusal, ANSWER) as (url, _), pytest.warns(UserWarning, match="ignores charge"):
+        assert RemoteCalculator(url).get_potential_energy(ion) == -1.5
+
+
 def test_the_servers_warning_is_passed_on(calculator):
     with pytest.warns(UserWarning, match=r"\(Li\).*\(Cl\)"):
         calculator.get_forces(too_close())

@@ -1,5 +1,6 @@
 """What the local and the remote calculator have in common. It imports neither torch nor JAX."""
 
+import copy
 import os
 import threading
 import warnings
@@ -87,6 +88,9 @@ class ModelCalculator(BaseCalculator):
             self.results = {}
             if self.check_state(atoms):
                 self.atoms = atoms.copy()
+            # ASE's copy shares the values in info, so one that is changed in place would go unnoticed.
+            stated = (key for key in CHARGE_KEYS + SPIN_KEYS if key in atoms.info)
+            self.atoms.info.update({key: copy.deepcopy(atoms.info[key]) for key in stated})
             result = self._predict(atoms)
             self._warn_once_of_charge(atoms)
             for warning in result.warnings:  # before the results are kept, in case warnings are errors

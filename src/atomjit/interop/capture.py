@@ -84,7 +84,7 @@ class Capturer:
             tracer.aliases.bind(tracer.widen(tensor), node)
         with TracedCalls(tracer, self.model.dtype), tracer:
             energies = self.model(inputs)
-        return tracer.operand(energies)
+        return tracer.output(energies)
 
     def _checked_trace(self, counts: Counts, first: bool) -> tuple[Tracer, Node]:
         tracer = Tracer()

@@ -64,8 +64,6 @@ class Tracer(InFloat64):
     def output(self, value: torch.Tensor) -> Node:
         return with_masks(self.argument(value), self._selections, self.places)
 
-    operand = output
-
     @contextmanager
     def paused(self) -> Iterator[None]:
         before, self._recording = self._recording, False

@@ -20,6 +20,7 @@ class BuiltModel:
     calculator: Callable[[], BaseCalculator]  # makes the authors' own, for the same head
     angle_cutoff: float | None = None  # Å; for a module that reads triplets
     most_neighbours: int | None = None  # a structure with more for any atom is refused: the authors' code drops some
+    no_lone_atom: bool = False  # one atom with no periodic axis is refused: the authors' code does not run the model
     notes: tuple[str, ...] = ()  # for the report
 
 

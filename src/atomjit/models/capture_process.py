@@ -41,7 +41,7 @@ def checked_program(family: Family, path: Path, name: str, head: str | None) -> 
         note = compare_with_authors(program, built.calculator, f"{family.authors} {package.version}")
     else:
         note = f"Not compared with its authors' calculator, because {family.authors} was not installed"
-    return replace(program, notes=(*program.notes, *built.notes, note))
+    return replace(program, no_lone_atom=built.no_lone_atom or None, notes=(*program.notes, *built.notes, note))
 
 
 if __name__ == "__main__":

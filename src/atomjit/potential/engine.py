@@ -118,6 +118,11 @@ class Engine:
     def _examine(self, atoms: Atoms, max_edges: int | None) -> tuple[Lattice, int]:
         check_atoms(atoms, self.program.numbers, self.program.name)
         state_of(atoms, self.needs)
+        if self.needs.no_lone_atom and len(atoms) == 1 and not atoms.pbc.any():
+            raise StructureError(
+                f"{self.program.name} was not trained on lone atoms. Take this one's energy from its authors' table of "
+                "isolated atoms, as their calculator does."
+            )
         lattice = lattice_of(atoms.cell.array, atoms.pbc, len(atoms))
         edges = estimate_edges(atoms.positions, lattice, self.program.cutoff)
         self._admit(Counts(len(atoms), edges, 1, 0, 0), max_edges, "about ")
@@ -260,7 +265,7 @@ class Engine:
         if (most := self.needs.most_neighbours or 80) < 80:
             spacing *= (160 / most) ** (1 / 3)
         cube = self.graph(Atoms([number], cell=[spacing] * 3, pbc=True).repeat((2, 2, 1)))
-        doublings = (most_atoms // 8).bit_length() if self.program.paddable else 1
+        doublings = (most_atoms // 8).bit_length() if self.batch_structures > 1 else 1
         for count in (2 << k for k in range(doublings)):
             self.evaluate([cube] * count)
         if self.network.by_pair:

@@ -55,6 +55,7 @@ class Program:
     charges: tuple[int, int] | None = field(default=None, metadata=_SINCE_3)
     spins: tuple[int, int] | None = field(default=None, metadata=_SINCE_3)
     most_neighbours: int | None = field(default=None, metadata=_SINCE_3)
+    no_lone_atom: bool | None = field(default=None, metadata=_SINCE_3)
 
     def __post_init__(self) -> None:
         # Probes can agree by chance, so the graph has the last word, also for an export that was only sampled.
@@ -80,4 +81,5 @@ class Program:
             charges=self.charges or CHARGES,
             spins=self.spins or SPINS,
             most_neighbours=self.most_neighbours,
+            no_lone_atom=bool(self.no_lone_atom),
         )

@@ -15,6 +15,7 @@ class Needs:
     charges: tuple[int, int] = CHARGES  # the least and the most that it takes
     spins: tuple[int, int] = SPINS
     most_neighbours: int | None = None  # past this, its authors' code would drop some of an atom's edges
+    no_lone_atom: bool = False  # its authors' code does not run it on one atom with no periodic axis
 
     @property
     def edge_numbers(self) -> bool:
