@@ -1,224 +1,178 @@
-"""Other people's models beside their own calculators: the largest differences, and the speed ratio at 64 atoms.
+"""Make the table and the plot of docs/other-families.md. It needs Linux, and installs packages that a family lacks.
 
-Each family runs in a process of its own, because their packages change global state. The MACE rows need an
-environment with atomjit[mace]: run this script with that environment's Python.
+Each row is kept in a file, so that it can be measured again alone. With no rows named, the missing ones are measured.
+Both sides run on the last core that this process may use, so `taskset` chooses it.
 """
 
 import argparse
-import functools
 import json
+import os
 import re
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
-import warnings
-from importlib import import_module
+from dataclasses import dataclass
 from pathlib import Path
 
-import architectures
-import ase.io
-import contenders
 import numpy as np
-import torch
-from architectures import ELEMENTS
 from ase import Atoms
-from ase.build import bulk, molecule
-from ase.calculators.calculator import Calculator
-from ase.calculators.emt import EMT
-from ase.stress import full_3x3_to_voigt_6_stress
+from ase.build import molecule
+from contenders import RESULTS, diamond
+from scipy.spatial.transform import Rotation
+from subjects import SUBJECTS, authors_side, cells, differences, side
 
-import atomjit
+from atomjit.models.catalogue import CATALOGUE
 
 ROOT = Path(__file__).resolve().parents[1]
+PAGE, PLOT = ROOT / "docs" / "other-families.md", ROOT / "docs" / "images" / "error-against-time.png"
+DATA = {"mptrj": "Relaxation frames (MPtrj)", "high-tp": "Hot, compressed frames"}
+ROUNDS, SECONDS = 3, 0.7
 
 
-def example(name):
-    sys.path.append(str(ROOT / "examples"))
-    return import_module(f"convert_{name}")
+@dataclass(frozen=True)
+class Row:
+    title: str
+    how: str
+    subject: str | None = None  # by default, the row's own name
+    repeat: int = 2  # of silicon's cubic cell
 
 
-class ModuleCalculator(Calculator):
-    """Eager PyTorch behind ASE, for modules whose authors provide no calculator."""
-
-    implemented_properties = ("energy", "forces", "stress")
-
-    def __init__(self, energy, cutoff):
-        super().__init__()
-        self.energy, self.cutoff = energy, cutoff
-
-    def calculate(self, atoms=None, properties=None, system_changes=None):
-        from torch_geometric.data import Data
-        from vesin import ase_neighbor_list
-
-        super().calculate(atoms)
-        receivers, senders, shifts = (torch.tensor(a.astype(int)) for a in ase_neighbor_list("ijS", atoms, self.cutoff))
-        positions = torch.tensor(atoms.positions, requires_grad=True)
-        strain = torch.zeros(3, 3, dtype=torch.float64, requires_grad=True)
-        vectors = positions[senders] - positions[receivers] + shifts.double() @ torch.tensor(atoms.cell.array)
-        data = Data(
-            z=torch.tensor(atoms.numbers),
-            edge_index=torch.stack([senders, receivers]),
-            edge_vec=(vectors + vectors @ strain).float(),
-            batch=torch.zeros(len(atoms), dtype=torch.long),
-        )
-        energy = self.energy(data).sum()
-        gradient, virial = (part.numpy() for part in torch.autograd.grad(energy, [positions, strain]))
-        stress = full_3x3_to_voigt_6_stress(virial) / atoms.get_volume()
-        self.results = {"energy": energy.item(), "forces": -gradient, "stress": stress}
-
-
-def schnet(folder, shared):
-    from torch_geometric.nn.models import SchNet
-
-    model, adapter = SchNet(cutoff=5.0), example("schnet")
-    return adapter.convert(model, ELEMENTS), ModuleCalculator(lambda data: adapter.forward(model, data), 5.0)
-
-
-def message_passing(folder, shared):
-    model = example("message_passing").Network()
-    return atomjit.convert(model, cutoff=5.0, elements=ELEMENTS), ModuleCalculator(model, 5.0)
-
-
-def nequix_torch(folder, shared):
-    from nequix.calculator import NequixCalculator
-
-    peer = NequixCalculator(model_path=shared / "models" / "nequix-mp-1.pt", backend="torch", use_kernel=False)
-    return example("nequix_torch").convert(peer.model, peer.config["atomic_numbers"]), peer
-
-
-def random_weights(file, head, folder, shared):
-    path = architectures.save(file, folder)
-    return atomjit.load(path, head=head), contenders.authors_calculator(path, head)
-
-
-def sevennet_fine_tuned(folder, shared):
-    """SevenNet-0 after one epoch of its authors' training command on copper labelled by ASE's EMT."""
-    from sevenn.calculator import SevenNetCalculator
-    from sevenn.main import sevenn as train
-    from sevenn.util import load_checkpoint
-    from yaml import safe_dump
-
-    frames = [bulk("Cu", a=a).repeat((2, 1, 1)) for a in (3.5, 3.7)]
-    for frame in frames:
-        frame.rattle(0.1)
-        frame.calc = EMT()
-        frame.get_stress()
-    ase.io.write(folder / "copper.extxyz", frames)
-    settings = load_checkpoint("7net-0").yaml_dict("continue")
-    settings["train"].update(epoch=1, per_epoch=1, optim_param={"lr": 1e-3})
-    settings["train"]["continue"].update(reset_optimizer=True, reset_scheduler=True, reset_epoch=True)
-    data = str(folder / "copper.extxyz")
-    settings["model"].update(conv_denominator="avg_num_neigh")
-    settings["data"].update(shift="per_atom_energy_mean", scale="force_rms")  # replaced by the checkpoint's
-    settings["data"].update(batch_size=2, load_trainset_path=data, load_validset_path=data)
-    (folder / "input.yaml").write_text(safe_dump(json.loads(json.dumps(settings))))
-    parser = argparse.ArgumentParser()
-    train.cmd_parser_train(parser)
-    train.run(parser.parse_args([str(folder / "input.yaml"), "--working_dir", str(folder)]))
-    return atomjit.load(folder / "checkpoint_1.pth"), SevenNetCalculator(folder / "checkpoint_1.pth")
-
-
-def named(name, head, folder, shared):
-    return atomjit.load(name, head=head), contenders.authors_calculator(contenders.checkpoint_of(name), head)
-
-
-BUILDERS = (schnet, message_passing, nequix_torch, sevennet_fine_tuned)
-FAMILIES = {builder.__name__.replace("_", "-"): builder for builder in BUILDERS} | {
-    "mace-mp-0": functools.partial(random_weights, "mace-mp-0.model", None),
-    "mace-mpa-0": functools.partial(random_weights, "mace-mpa-0.model", None),
-    "mace-mh-1": functools.partial(random_weights, "mace-mh-1.model", None),
-    "mace-two-heads": functools.partial(random_weights, "mace-two-heads.model", "r2scan"),
-    "nequip": functools.partial(random_weights, "nequip-small.nequip.zip", None),
-    "nequip-l": functools.partial(random_weights, "nequip-l.nequip.zip", None),
-    "sevennet-mf-ompa": functools.partial(random_weights, "sevennet-mf-ompa.pth", "mpa"),
-    "sevennet-multi-modal": functools.partial(named, "sevennet-mf-0", "R2SCAN"),
-    **{name: functools.partial(named, name, None) for name in ("sevennet-0", "sevennet-0_22may2024", "sevennet-l3i5")},
+ROWS = {
+    "tensornet": Row("TensorNet", '`load("tensornet-matpes-pbe")`'),
+    "chgnet": Row("CHGNet", '`load("chgnet-0.3.0")`'),
+    "mattersim": Row("MatterSim 1M", '`load("mattersim-v1.0.0-1m")`'),
+    "m3gnet": Row("M3GNet", '`load("my-folder")`'),
+    "orb": Row("Orb v3", '`load("orb-v3-conservative-inf-omat")`'),
+    "pet": Row("PET-MAD 1.0", '`load("pet-mad-s-1.0.2")`'),
+    "uma": Row("UMA-S", '`load("uma-s-1p1", head="omat")`'),
+    "ani": Row("ANI-2x", '`load("ani-2x")`'),
+    "allegro": Row("Allegro", '`load("my.nequip.zip")`'),
+    "nequip": Row("NequIP", '`load("my.nequip.zip")`'),
+    "mace": Row("MACE-MPA-0", '`load("mace-mpa-0")`'),
+    "sevennet": Row("SevenNet-0", '`load("sevennet-0")`'),
+    "nequix": Row("Nequix", '`load("nequix-mp-1")`'),
+    "schnet": Row("PyG's SchNet", "[`convert`, with `forward=`](../examples/convert_schnet.py)"),
+    "attention": Row("Attention", "[`convert`](../examples/convert_message_passing.py)"),
+    "painn": Row("PaiNN-like", "[`convert`](../benchmarks/networks.py)"),
+    "painn-1000": Row("PaiNN-like, 1,000 atoms", "The same", "painn", 5),
+    "gated": Row("Gated", "[`convert`](../benchmarks/networks.py)"),
+    "gated-1000": Row("Gated, 1,000 atoms", "The same", "gated", 5),
 }
+# Trained on PBE across the periodic table, and with weights that need no download: each with its head.
+PLOTTED = dict.fromkeys(["tensornet-matpes-pbe", "chgnet-0.3.0", "nequix-mp-1", "nequix-oam-1"])
+PLOTTED |= dict.fromkeys(["sevennet-0", "sevennet-0_22may2024", "sevennet-l3i5"]) | {"sevennet-mf-0": "PBE"}
 
 
-def structures():
-    """Small cells without symmetry, so that a wrong sign or order of edges shows."""
-    corners = [(0, 0, 0), (0.5, 0.5, 0.5), (0.5, 0.5, 0), (0.5, 0, 0.5), (0, 0.5, 0.5)]
-    perovskite = Atoms("SrTiO3", scaled_positions=corners, cell=[3.9] * 3, pbc=True)
-    salt = bulk("NaCl", "rocksalt", a=5.4, cubic=True)
-    salt.set_cell(salt.cell @ [[1, 0.1, 0], [0, 1, 0.05], [0, 0, 0.95]], scale_atoms=True)
-    frames = [perovskite, salt, molecule("CH3OH", vacuum=1.5, pbc=True)]
-    for frame in frames:
-        frame.rattle(0.1, seed=1)
-    return frames
+def water():
+    """21 molecules at 1 g/cm³, turned at random on the sites of a grid."""
+    random, box = np.random.default_rng(0), Atoms(cell=[8.56] * 3, pbc=True)
+    for site in random.permutation(np.argwhere(np.ones((3, 3, 3))))[:21]:
+        one = molecule("H2O")
+        box += Atoms(one.numbers, Rotation.random(random_state=random).apply(one.positions) + site * 8.56 / 3)
+    return box
 
 
-def results(calculator, atoms):
-    atoms.calc = calculator
-    return atoms.get_potential_energy() / len(atoms), atoms.get_forces(), atoms.get_stress()
+def step_ms(*sides):
+    """The sides take turns, so that a busy spell of the machine slows both."""
+    rounds = [[statistics.median(call("steps", SECONDS)) for call in sides] for _ in range(ROUNDS)]
+    return (1e3 * np.median(rounds, axis=0)).tolist()
 
 
-def differences(ours, theirs):
-    """Rounding grows with the result, so differences are scaled down where forces pass 10 eV/Å or stress 1 eV/Å³."""
-    scales = 1, max(1, np.abs(theirs[1]).max() / 10), max(1, np.abs(theirs[2]).max())
-    return [np.abs(a - b).max() / scale for a, b, scale in zip(ours, theirs, scales, strict=True)]
+def measure_row(name):
+    subject = ROWS[name].subject or name
+    organic = subject == "ani"
+    atoms = water() if organic else diamond("Si", ROWS[name].repeat)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        authors_side(subject, Path(folder)) as (theirs, export),
+        side() as ours,
+    ):
+        report = ours("ours", str(export))
+        pairs = list(zip(ours("predict", cells(organic)), theirs("results", cells(organic)), strict=True))
+        memory = [call("start", atoms) for call in (ours, theirs)]
+        times = step_ms(ours, theirs)
+        timed = atoms.copy()
+        timed.rattle(0.05, seed=1)
+        pairs += zip(ours("results", [timed]), theirs("results", [timed]), strict=True)
+    parity = np.max([differences(*pair) for pair in pairs], axis=0).tolist()
+    largest = max(float(np.abs(forces).max()) for _, (_, forces, _) in pairs)
+    return {"ms": times, "bytes": memory, "parity": parity, "largest_force": largest, "report": report}
 
 
-def step_ms(calculator):
-    atoms, times = bulk("Si", a=5.43, cubic=True).repeat(2), []
-    while len(times) < 8 or sum(times[3:]) < 2:
-        atoms.rattle(1e-3, seed=len(times))
-        start = time.perf_counter()
-        results(calculator, atoms)
-        times.append(time.perf_counter() - start)
-    return 1e3 * statistics.median(times[3:])
+def measure_point(name, shared):
+    with side() as ours:
+        ours("ours", name, PLOTTED[name])
+        ours("start", diamond("Si", 2))
+        (ms,) = step_ms(ours)
+        errors = ours("errors", [str(shared / "data" / "dft" / f"{data}.extxyz.gz") for data in DATA])
+    return {"ms": ms} | {data: error["force MAE (eV/Å)"] for data, error in zip(DATA, errors, strict=True)}
 
 
-def measure(family, folder, shared, timed, file=None):
-    torch.manual_seed(0)
-    potential, peer = FAMILIES[family](folder, shared)
-    calculator = atomjit.JaxCalculator(potential)
-    frames = ase.io.read(file, ":") if file else structures()
-    ours, theirs = ([results(side, frame.copy()) for frame in frames] for side in (calculator, peer))
-    row = {"family": family, "report": str(potential.report)}
-    row["fused"] = sum(map(int, re.findall(r"(\d+) convolution\(s\): fused", row["report"])))
-    row["largest_force"] = max(float(np.abs(forces).max()) for _, forces, _ in theirs)
-    worst = np.max([differences(*pair) for pair in zip(ours, theirs, strict=True)], axis=0)
-    row |= zip(("energy", "forces", "stress"), worst.tolist(), strict=True)
-    with ase.io.Trajectory(folder / f"{family}.traj", "w") as record:  # the peer's results, to check an export against
-        for frame, (energy, forces, stress) in zip(frames, theirs, strict=True):
-            record.write(frame, energy=energy * len(frame), forces=forces, stress=stress)
-    if timed:
-        row["ms"], row["peer_ms"] = step_ms(calculator), step_ms(peer)
-    return row
+def figure(number):
+    return f"{number:,.0f}" if number >= 9.95 else f"{number:.1f}"
+
+
+def table(found):
+    head = (
+        "Family | How to load it | Weights run | eV/atom | eV/Å | eV/Å³ | ms | Theirs, ms | Speed-up | MB | Theirs, MB"
+    )
+    lines = [head.split(" | "), ["---"] * 11]
+    for name, row in ROWS.items():
+        if result := found.get(name):
+            weights = "Trained" if SUBJECTS[row.subject or name].source in CATALOGUE else "Random"
+            parity = [f"{difference:.0e}".replace("e-0", "e-") for difference in result["parity"]]
+            (ours, theirs), memory = result["ms"], [f"{max(size / 1e6, 1):,.0f}" for size in result["bytes"]]
+            speed = figure(ours), figure(theirs), f"{figure(theirs / ours)}×"
+            lines.append([row.title, row.how, weights, *parity, *speed, *memory])
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def plot(points, path):
+    from matplotlib.figure import Figure
+
+    drawing = Figure(figsize=(9.5, 3.6), layout="constrained")
+    for axes, (data, title) in zip(drawing.subplots(1, len(DATA)), DATA.items(), strict=True):
+        for (name, point), marker in zip(points.items(), "osD^v<>PX*", strict=False):
+            axes.plot(point["ms"], 1e3 * point[data], marker, markersize=8, label=name)
+        axes.set(title=title, xlabel="CPU ms a step, 64 Si atoms", ylabel="Force error (MAE), meV/Å")
+        axes.set(xlim=(0, 1.1 * axes.get_xlim()[1]), ylim=(0, 1.1 * axes.get_ylim()[1]))
+        axes.spines[["top", "right"]].set_visible(False)
+    drawing.legend(*axes.get_legend_handles_labels(), loc="outside right center", frameon=False)
+    drawing.savefig(path, dpi=110)
 
 
 def main():
+    names = [*ROWS, *PLOTTED]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("families", nargs="+", choices=FAMILIES, metavar="FAMILY", help=", ".join(FAMILIES))
-    parser.add_argument("--shared", type=Path, default=ROOT.parent / "shared", help="holds models/nequix-mp-1.pt")
-    parser.add_argument("--structures", type=Path, help="compare on this file's crystals, not the three built in")
-    parser.add_argument("--parity-only", action="store_true")
-    parser.add_argument("--here", type=Path, metavar="FOLDER", help="run in this process, and keep the files in FOLDER")
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(names))
+    parser.add_argument("--shared", type=Path, default=ROOT.parent / "shared", help="holds models/ and data/dft/")
+    parser.add_argument("--results", type=Path, default=RESULTS / "families")
+    parser.add_argument("--write", action="store_true", help="put the kept results in the docs")
     arguments = parser.parse_args()
-    if arguments.here:
-        warnings.simplefilter("ignore")
-        rows = [
-            measure(name, arguments.here, arguments.shared, not arguments.parity_only, arguments.structures)
-            for name in arguments.families
-        ]
-        (arguments.here / "rows.json").write_text(json.dumps(rows))
-        return
-    options = ["--shared", arguments.shared, *["--parity-only"] * arguments.parity_only]
-    options += ["--structures", arguments.structures] if arguments.structures else []
-    for family in arguments.families:
-        with tempfile.TemporaryDirectory() as folder:
-            command = [sys.executable, __file__, family, "--here", folder, *options]
-            subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-            (row,) = json.loads(Path(folder, "rows.json").read_text())
-        line = f"{family}: {row['energy']:.0e} eV/atom, {row['forces']:.0e} eV/Å, {row['stress']:.0e} eV/Å³"
-        line += f" (forces up to {row['largest_force']:.1f} eV/Å); {row['fused']} convolutions fused"
-        if "ms" in row:
-            line += f"; {row['ms']:.1f} ms against {row['peer_ms']:.0f}, {row['peer_ms'] / row['ms']:.1f}×"
-        print(line, flush=True)
+    if unknown := set(arguments.rows) - set(names):
+        parser.error(f"no such row: {', '.join(unknown)}")
+    os.environ.setdefault("ATOMJIT_MODELS", str(arguments.shared / "models"))
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    arguments.results.mkdir(parents=True, exist_ok=True)
+    files, failed = {name: arguments.results / f"{name}.json" for name in names}, []
+    for name in arguments.rows or [name for name in names if not (files[name].exists() or arguments.write)]:
+        files[name].unlink(missing_ok=True)  # so that a failure cannot leave older figures in the table
+        try:
+            result = measure_row(name) if name in ROWS else measure_point(name, arguments.shared)
+            files[name].write_text(json.dumps(result, indent=1))
+            print(f"{name}: {np.round(result['ms'], 1)} ms", flush=True)
+        except (RuntimeError, OSError) as error:
+            failed.append(name)
+            print(f"{name}: {error}", file=sys.stderr, flush=True)
+    found = {name: json.loads(file.read_text()) for name, file in files.items() if file.exists()}
+    print(table(found))
+    if arguments.write:
+        PAGE.write_text(
+            re.sub(r"^\| Family \| How to load it .*\n(\|.*\n)*", table(found), PAGE.read_text(), flags=re.M)
+        )
+        plot({name: found[name] for name in PLOTTED if name in found}, PLOT)
+    return f"These failed: {' '.join(failed)}" if failed else None
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

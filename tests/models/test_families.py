@@ -1,4 +1,4 @@
-"""Other people's models against their own calculators, as benchmarks/families.py sets them up."""
+"""Other people's models against their own calculators, as benchmarks/parity.py sets them up."""
 
 import json
 import runpy
@@ -13,11 +13,11 @@ import pytest
 from atomjit import load
 
 ROOT = Path(__file__).parents[2]
-SCRIPT = ROOT / "benchmarks" / "families.py"
+SCRIPT = ROOT / "benchmarks" / "parity.py"
 
 
 def measured_apart(python, folder, *families):
-    command = [python, SCRIPT, *families, "--here", folder, "--parity-only"]
+    command = [python, SCRIPT, *families, "--here", folder]
     process = subprocess.run(command, capture_output=True, text=True)
     assert process.returncode == 0, process.stderr
     return json.loads((folder / "rows.json").read_text())
@@ -46,7 +46,7 @@ def assert_parity(row, fused):
 )
 def test_a_model_matches_its_own_calculator(shared, tmp_path, monkeypatch, family, fused):
     monkeypatch.syspath_prepend(SCRIPT.parent)
-    assert_parity(runpy.run_path(str(SCRIPT))["measure"](family, tmp_path, shared, timed=False), fused)
+    assert_parity(runpy.run_path(str(SCRIPT))["measure"](family, tmp_path, shared), fused)
 
 
 @pytest.mark.parametrize(("family", "fused"), [("nequip", 4), pytest.param("nequip-l", 6, marks=pytest.mark.slow)])
