@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --constraint constraints.txt
 
-.PHONY: run test test-all test-lowest lint bench bench-gpu
+.PHONY: run test test-all test-lowest lint bench bench-families bench-gpu
 
 run: .venv/installed
 	$(BIN)/python examples/relax_crystal.py
@@ -13,7 +13,7 @@ PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest --num
 test: .venv/installed-dev .venv-mace/installed
 	$(PYTEST) -m "not slow"
 
-test-all: .venv/installed-dev .venv-mace/installed test-lowest
+test-all: .venv/installed-dev .venv-mace/installed .venv-orb/installed test-lowest
 	$(PYTEST)
 
 # The tests that need neither torch nor a peer, with each dependency at the floor that pyproject.toml declares.
@@ -29,6 +29,9 @@ lint: .venv/installed-dev
 
 bench: .venv-mace/installed-bench
 	$(BIN)/python benchmarks/speed.py
+
+bench-families: .venv/installed-dev .venv-orb/installed
+	$(BIN)/python benchmarks/families.py
 
 bench-gpu: .venv/installed
 	$(BIN)/python $(INSTALL) "jax[cuda13]" hypothesis pytest pytest-timeout
@@ -50,6 +53,13 @@ SITE := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 	$(PYTHON) -m venv .venv-mace
 	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" > "$$(.venv-mace/bin/python $(SITE))/main.pth"
 	.venv-mace/bin/python $(INSTALL) --no-warn-conflicts mace-torch
+	touch $@
+
+# Orb's package needs Python 3.12. conda-forge has it, with a torch that needs no CUDA libraries.
+.venv-orb/installed: pyproject.toml constraints.txt
+	test -x .venv-orb/bin/python || micromamba create --yes --quiet --prefix "$(CURDIR)/.venv-orb" \
+		--channel conda-forge python=3.12 pip 'pytorch=2.13.0=cpu_mkl*'
+	.venv-orb/bin/python $(INSTALL) --editable .
 	touch $@
 
 FLOORS := -c 'import tomllib; print(*(line.replace(">=", "==") for line in \

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 Components = list[torch.Tensor]
+Columns = Callable[[slice], torch.Tensor]
 
 
 def with_sparse_allegro(energy: Any) -> Any:
@@ -33,12 +34,13 @@ class SparseAllegro(torch.nn.Module):
         ones = {"atom_types": data["atom_types"], "node_features": harmonics.new_ones(atoms, 1)}
         norm = allegro.avg_num_neighbors_norm(ones)["node_features"]
         initial = _outputs(self.embedding.env_embed_linear, data[self.embedding.scalar_embedding_in_field])
-        tensors = [part for block in self._weighted(harmonics, initial, 0) for part in block.unbind(1)]
+        blocks = self._weighted(self.embedding._edge_weighter, harmonics, initial, 0)
+        tensors = [part for block in blocks for part in block.unbind(1)]
         outputs = _outputs(allegro.first_layer_env_embed_projection, data[allegro.scalar_in_field])
         scalars = [outputs(slice(width))]
         for latent, product in zip(allegro.latents, self.products, strict=True):
             environment: Components = []
-            for block in self._weighted(harmonics, outputs, width):
+            for block in self._weighted(allegro._env_weighter, harmonics, outputs, width):
                 total = block.new_zeros(atoms, *block.shape[1:]).index_add(0, receivers, block)
                 environment += (total * norm[:, None])[receivers].unbind(1)
             tensors = product(tensors, environment)
@@ -46,9 +48,9 @@ class SparseAllegro(torch.nn.Module):
             scalars.append(outputs(slice(width)))
         return data | {allegro.scalar_out_field: torch.cat(scalars, dim=1)}
 
-    def _weighted(self, harmonics: torch.Tensor, outputs: Callable[[slice], torch.Tensor], start: int) -> Components:
+    def _weighted(self, weighter: Any, harmonics: torch.Tensor, outputs: Columns, start: int) -> Components:
         """[edges, 2l + 1, channels] for each l. The weights are a network's outputs from `start` on, by channel."""
-        step = len(self.blocks) if self.allegro._env_weighter.weight_individual_irreps else 1
+        step = len(self.blocks) if weighter.weight_individual_irreps else 1
         return [
             harmonics[:, block, None] * outputs(slice(start + index % step, None, step))[:, None]
             for index, block in enumerate(self.blocks)
@@ -78,7 +80,7 @@ def _sum(terms: Sequence[torch.Tensor]) -> torch.Tensor:
     return sum(terms[1:], terms[0])
 
 
-def _outputs(network: Any, values: torch.Tensor) -> Callable[[slice], torch.Tensor]:
+def _outputs(network: Any, values: torch.Tensor) -> Columns:
     """Chosen outputs of a `ScalarMLPFunction`, made by their own columns of its last matrix where that is plain."""
     if not isinstance(network.mlp, torch.nn.Sequential) or network.bias:
         return lambda columns: network(values)[:, columns]
