@@ -113,3 +113,14 @@ def test_a_missing_file_lists_the_names(model):
 def test_a_folder_is_refused(tmp_path):
     with pytest.raises(ModelError, match="is a folder"):
         locate(tmp_path)
+
+
+def test_gated_weights_are_not_downloaded_but_are_found_where_their_authors_keep_them(hosted, monkeypatch, tmp_path):
+    gated = dataclasses.replace(CATALOGUE[NAME], gate="the gate", in_cache=CATALOGUE["uma-s-1p1"].in_cache)
+    monkeypatch.setitem(CATALOGUE, NAME, gated)
+    with pytest.raises(ModelError, match=r"Ask for access at the gate.*ATOMJIT_MODELS"):
+        locate(NAME)
+    theirs = tmp_path / ".cache/fairchem/models--facebook--UMA/snapshots/0123abcd/checkpoints/uma-s-1p1.pt"
+    theirs.parent.mkdir(parents=True)
+    theirs.write_bytes(WEIGHTS)
+    assert locate(NAME) == theirs

@@ -4,7 +4,7 @@ import os
 import re
 from dataclasses import dataclass, replace
 
-from atomjit.models.families import CHGNET, MACE, MATGL_2, MATTERSIM, NEQUIX, SEVENNET, Family
+from atomjit.models.families import CHGNET, FAIRCHEM, MACE, MATGL_2, MATTERSIM, NEQUIX, ORB, PET, SEVENNET, Family
 
 DEFAULT_MODEL = "sevennet-0"
 NEQUIX_URL = "https://github.com/atomicarchitects/nequix/raw/9c852a9c4cce69ae5e75bc5a2cf670be21ff8c28/models/"
@@ -14,6 +14,8 @@ _MACE_FOUNDATIONS_URL = "https://github.com/ACEsuit/mace-foundations/releases/do
 _MACE_OFF_URL = "https://raw.githubusercontent.com/ACEsuit/mace-off/main/mace_off23/"
 _MATGL_URL = "https://github.com/materialsvirtuallab/matgl/raw/e9cde229/pretrained_models/"
 _MATTERSIM_URL = "https://raw.githubusercontent.com/microsoft/mattersim/main/pretrained_models/"
+_ORB_URL = "https://orbitalmaterials-public-models.s3.us-west-1.amazonaws.com/forcefields/"
+_PET_URL = "https://huggingface.co/lab-cosmo/upet/resolve/main/models/"
 _ASL = "the Academic Software License, which forbids commercial use (https://github.com/gabor1/ASL)"
 
 
@@ -30,8 +32,9 @@ class NamedModel:
     citation: str
     url: str | None = None  # where the checkpoint is downloaded from
     in_package: str | None = None  # where the authors' package ships it or downloads it to, under site-packages
-    in_cache: str | None = None  # where that package downloads it to, under ~/.cache
+    in_cache: str | None = None  # where that package downloads it to, under ~/.cache; may be a pattern
     elements: str | None = "H to Bi and Ac to Pu"
+    gate: str | None = None  # the page where its users must ask for access, before they download it themselves
 
     @property
     def commercial(self) -> bool:
@@ -97,6 +100,25 @@ def _mattersim(size: str) -> NamedModel:
     name, citation = f"mattersim-v1.0.0-{size}", "Yang and others, arXiv:2405.04967"
     data, url = "Its authors' PBE data, to 5,000 K and 1,000 GPa", f"{_MATTERSIM_URL}{name}.pth"
     return NamedModel(name.lower(), MATTERSIM, None, None, data, "MIT", citation, url=url, elements=None)
+
+
+def _orb(name: str, file: str, training_data: str) -> NamedModel:
+    citation = "Rhodes and others, arXiv:2504.06231"
+    return NamedModel(name, ORB, None, 6.0, training_data, "Apache-2.0", citation, url=_ORB_URL + file)
+
+
+def _pet(model: str, version: str, training_data: str, citation: str) -> NamedModel:
+    name, url = f"{model}-{version}", f"{_PET_URL}{model}-v{version}.ckpt"
+    return NamedModel(name, PET, None, None, training_data, "BSD-3-Clause", citation, url=url, elements=None)
+
+
+def _fairchem(name: str, repository: str, file: str, training_data: str) -> NamedModel:
+    citation = "Wood and others, arXiv:2506.23971" if repository == "UMA" else "Fu and others, arXiv:2502.12147"
+    gate = f"https://huggingface.co/facebook/{repository}"
+    url = f"{gate}/resolve/main/checkpoints/{file}"
+    in_cache = f"fairchem/models--facebook--{repository}/snapshots/*/checkpoints/{file}"
+    licence = "the FAIR Chemistry License"
+    return NamedModel(name, FAIRCHEM, None, None, training_data, licence, citation, url, in_cache=in_cache, gate=gate)
 
 
 CATALOGUE = {
@@ -208,6 +230,19 @@ CATALOGUE = {
         ),
         _mattersim("1M"),
         _mattersim("5M"),
+        _orb("orb-v3-conservative-inf-omat", "orb-v3/orb-v3-conservative-inf-omat-20250404.ckpt", "OMat24"),
+        _orb("orb-v3-conservative-inf-mpa", "orb-v3/orb-v3-conservative-inf-mpa-20250404.ckpt", "MPtrj and Alexandria"),
+        replace(
+            _orb("orb-v3-conservative-omol", "orb-v3-conservative-omol-20250820.ckpt", "OMol25"), elements="H to Bi"
+        ),
+        _pet("pet-mad-s", "1.0.2", "MAD (PBEsol)", "Mazitov and others, Nat. Commun. 16, 10653 (2025)"),
+        _pet("pet-mad-xs", "1.6.0", "MAD 1.6 (r2SCAN)", "Malosso and others, arXiv:2603.02089"),
+        _pet("pet-mad-s", "1.6.0", "MAD 1.6 (r2SCAN)", "Malosso and others, arXiv:2603.02089"),
+        _fairchem("uma-s-1p1", "UMA", "uma-s-1p1.pt", "OC20, ODAC, OMat24, OMC25 and OMol25"),
+        _fairchem("uma-s-1p2", "UMA", "uma-s-1p2.pt", "OC20, OC22, OC25, ODAC, OMat24, OMC25 and OMol25"),
+        _fairchem("uma-s-1p2p1", "UMA", "uma-s-1p2p1.pt", "OC20, OC22, OC25, ODAC, OMat24, OMC25 and OMol25"),
+        _fairchem("esen-sm-conserving-all-omol", "OMol25", "esen_sm_conserving_all.pt", "OMol25"),
+        _fairchem("esen-sm-conserving-all-oc25", "OC25", "esen_sm_conserve.pt", "OC25"),
     )
 }
 

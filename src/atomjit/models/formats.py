@@ -4,7 +4,20 @@ import json
 import zipfile
 from pathlib import Path
 
-from atomjit.models.families import CHGNET, MACE, MATGL, MATGL_2, MATTERSIM, NEQUIP, NEQUIX, SEVENNET, Family
+from atomjit.models.families import (
+    CHGNET,
+    FAIRCHEM,
+    MACE,
+    MATGL,
+    MATGL_2,
+    MATTERSIM,
+    NEQUIP,
+    NEQUIX,
+    ORB,
+    PET,
+    SEVENNET,
+    Family,
+)
 from atomjit.support.errors import ModelError
 
 _KNOWN = "a Nequix .nqx or .pt, a SevenNet .pth, a MACE .model, a NequIP .nequip.zip or an .atomjit export"
@@ -87,6 +100,12 @@ def _family_of_archive(path: Path) -> Family:
         return MATTERSIM
     if b"model_args" in pickled and b"bond_basis_expansion" in pickled:
         return CHGNET
+    if b"MLIPInferenceCheckpoint" in pickled:
+        return FAIRCHEM
+    if b"architecture_name" in pickled and b"metatrain" in pickled:
+        return PET
+    if b"gnn_stacks" in pickled:
+        return ORB
     if b"model_state_dict" in pickled:
         return SEVENNET
     raise ModelError(

@@ -63,6 +63,11 @@ def _locate_named(model: NamedModel) -> Path:
     for path in filter(_is_checkpoint, (ours, *_authors_downloads(model))):
         if not _fault(model, path):
             return path
+    if model.gate:
+        raise ModelError(
+            f"The weights of {model.name} are given only to those who accept {model.licence}. Ask for access at "
+            f"{model.gate}, download {model.url}, and put it in a folder that the variable ATOMJIT_MODELS names."
+        )
     return _download(model, model.url, ours)
 
 
@@ -78,7 +83,7 @@ def _given(model: NamedModel) -> Iterator[Path]:
 
 def _authors_downloads(model: NamedModel) -> list[Path]:
     caches = filter(None, [os.environ.get("XDG_CACHE_HOME"), os.path.expanduser("~/.cache")])
-    return [Path(cache, model.in_cache) for cache in caches] if model.in_cache else []
+    return [path for cache in caches for path in Path(cache).glob(model.in_cache)] if model.in_cache else []
 
 
 def _fault(model: NamedModel, path: Path) -> str | None:
