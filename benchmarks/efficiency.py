@@ -14,10 +14,10 @@ import contenders
 
 def count_operations(network) -> tuple[int, int]:
     """Floating-point operations for one edge and for one atom, forward and backward, as the kernels do them."""
-    from atomjit.kernels.spec import Linear
+    from atomjit.kernels.routine import Linear
     from atomjit.kernels.table import CPU_DEGREE
     from atomjit.program.graph import ordered
-    from atomjit.program.operators.fused import Convolve, Layers
+    from atomjit.program.operators.fused import Convolve, RowKernel
 
     edge = atom = 0
     for node in ordered(network.output):
@@ -30,10 +30,9 @@ def count_operations(network) -> tuple[int, int]:
                 backward = 4 * degree + 4 * pairs + (5 if spec.input_gradient else 3) * rows
                 edge += channels * (forward + backward)
                 atom += 4 * rows_out * channels * width
-        elif isinstance(node.op, Layers):
-            steps = node.op.spec.steps
-            products = (step for step in steps if isinstance(step.action, Linear))
-            atom += sum(4 * s.block.rows * s.block.channels * steps[s.inputs[0]].block.channels for s in products)
+        elif isinstance(node.op, RowKernel):
+            steps = node.op.routines.forward.steps
+            atom += sum(4 * s.width * steps[s.inputs[0]].width for s in steps if isinstance(s.action, Linear))
     return edge, atom
 
 

@@ -1,5 +1,6 @@
 import copy
 import math
+import re
 import threading
 
 import jax
@@ -191,11 +192,18 @@ def test_a_model_made_of_e3nn_parts_is_fused_unasked(by_element, kernel):
 
 
 def test_report_gives_both_sizes_and_says_when_nothing_is_fused():
-    report = str(convert(Pair()).report)
+    report = str(convert(Pair(), dtype="float64").report)
     for words in ("5 atoms, padded", "11 atoms, padded and batched", "Nothing was fused"):
         assert words in report
-    with pytest.raises(ModelError, match="no convolution that can be fused"):
-        convert(Pair(), kernel="fused")
+    with pytest.raises(ModelError, match="no layer that can be fused"):
+        convert(Pair(), kernel="fused", dtype="float64")
+
+
+def test_report_says_what_was_not_fused():
+    assert "per-edge layers: fused CPU kernel\n" in (report := str(convert(Pair()).report))
+    assert "Not fused: under 1% of a step" in report
+    report = str(convert(Pair(lambda self, data, x: x.repeat(1, 64).cumsum(1)[:, -1])).report)
+    assert re.search(r"Not fused: about \d\d% of a step.* first: cumsum", report)
 
 
 def test_the_module_and_torch_are_left_as_they_were():

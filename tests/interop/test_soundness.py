@@ -82,7 +82,7 @@ def test_any_other_dependence_on_the_dtype_is_refused():
 def test_a_table_that_just_misses_the_check_is_tightened_and_keeps_the_kernels(monkeypatch, tmp_path):
     monkeypatch.setenv("ATOMJIT_CACHE", str(tmp_path))
     fusions = assemble._fusions
-    coarse = assemble.Fusion(Accuracy(4, 1.0), atomwise=True)
+    coarse = assemble.Fusion(Accuracy(4, 1.0), rows=True)
     monkeypatch.setattr(assemble, "_fusions", lambda *options: [coarse, *fusions(*options)[1:]])
     monkeypatch.setattr("atomjit.kernels.table._COARSEST", 2)
     monkeypatch.setattr("atomjit.program.radial._MISFIT", 1.0)

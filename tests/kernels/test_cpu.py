@@ -1,6 +1,5 @@
 """The generated kernels against the XLA back end, on random irreps, with each compiler and vector width."""
 
-import math
 import os
 import subprocess
 import sys
@@ -14,22 +13,8 @@ import pytest
 from ase.build import bulk
 
 from atomjit.kernels import harmonics, xla
-from atomjit.kernels.cpu import atomwise, convolution
-from atomjit.kernels.spec import (
-    Apply,
-    Atomwise,
-    Block,
-    Edges,
-    Fixed,
-    Given,
-    Linear,
-    Monomials,
-    Part,
-    Path,
-    Spec,
-    Step,
-    Term,
-)
+from atomjit.kernels.cpu import convolution
+from atomjit.kernels.spec import Block, Edges, Path, Spec, Term
 from atomjit.kernels.table import CPU_DEGREE, Accuracy, tabulate
 from atomjit.support.errors import ModelError
 
@@ -112,84 +97,6 @@ def test_convolution_with_explicit_weights_matches_xla_in_float64():
             (xs, y, w),
             1e-13,
         )
-
-
-def test_per_atom_layers_match_jax(toolchains):
-    random = np.random.default_rng(0)
-    first, second, shift = (random.normal(size=shape).astype(np.float32) for shape in ((32, 64), (32, 32), (1, 64)))
-    steps = (
-        Step(Given(), (), Block(3, 32)),
-        Step(Given(varies=False), (), Block(1, 5)),
-        Step(Linear(), (0,), Block(3, 64)),
-        Step(Fixed(), (), Block(1, 64)),
-        Step(Apply("subtract"), (3, 2), Block(3, 64)),
-        Step(Apply("square"), (4,), Block(3, 64)),
-        Step(Apply("sum"), (5,), Block(1, 1)),
-        Step(Apply("sqrt"), (6,), Block(1, 1)),
-        Step(Apply("divide"), (4, 7), Block(3, 64)),
-        Step(Part(0, 16), (8,), Block(3, 32)),
-        Step(Part(2, 1), (4,), Block(1, 32)),
-        Step(Apply("sigmoid"), (10,), Block(1, 32)),
-        Step(Apply("multiply"), (9, 11), Block(3, 32)),
-        Step(Linear(), (9,), Block(3, 32)),
-        Step(Apply("add"), (12, 13), Block(3, 32)),
-        Step(Part(0, 2), (14,), Block(3, 5)),
-        Step(Apply("multiply"), (15, 1), Block(3, 5)),
-        Step(Apply("tanh"), (16,), Block(3, 5)),
-        Step(Apply("sum"), (17,), Block(1, 5)),
-        Step(Apply("sum"), (14,), Block(3, 1)),
-    )
-    spec, real = Atomwise(steps, (9, 14, 18, 19)), 83
-    fused, packed = atomwise.bind(spec), atomwise.pack(spec, [first[None], shift[None], second[None]])
-    fixed = random.normal(size=(90, 1, 5)).astype(np.float32)
-
-    def plain(x):
-        a = shift - x @ first
-        b = (a / jnp.sqrt((a**2).sum((1, 2), keepdims=True)))[..., 16:48]
-        c = b * jax.nn.sigmoid(a[:, 2:, 1:33]) + b @ second
-        outputs = b, c, jnp.tanh(c[..., 2:7] * fixed).sum(1, keepdims=True), c.sum(2, keepdims=True)
-        return [output.at[real:].set(0) for output in outputs]
-
-    x = (random.normal(size=(90, 3, 32)) * np.geomspace(0.1, 30, 90)[:, None, None]).astype(np.float32)
-    assert_same_values_and_gradients(
-        lambda x: fused(packed, np.zeros(90, np.int32), [x, fixed], np.int32(real)), plain, (x,), 1e-5
-    )
-
-
-def test_polynomials_and_weights_by_element_match_jax(toolchains):
-    random = np.random.default_rng(0)
-    draws = ((random.integers(3), random.integers(4, size=random.integers(1, 5))) for _ in range(60))
-    monomials = tuple(sorted({(int(row), tuple(sorted(factors.tolist()))) for row, factors in draws}))
-    shapes = (3, 32, 32), (3, 1, 32), (3, len(monomials), 32)
-    matrices, scales, coefficients = (random.normal(size=shape).astype(np.float32) for shape in shapes)
-    steps = (
-        Step(Given(), (), Block(3, 32)),
-        Step(Linear(3), (0,), Block(3, 32)),
-        Step(Part(1, 0), (0,), Block(1, 32)),
-        Step(Fixed(3), (), Block(1, 32)),
-        Step(Apply("multiply"), (2, 3), Block(1, 32)),
-        Step(Monomials(3, monomials), (4, 1), Block(3, 32)),
-    )
-    spec, species = Atomwise(steps, (5,)), random.choice(3, 90, p=[0.7, 0.2, 0.1]).astype(np.int32)
-    fused, packed = atomwise.bind(spec), atomwise.pack(spec, [matrices, scales, coefficients])
-
-    def plain(x):
-        variables = jnp.concatenate([x[:, 1:2] * scales[species], x @ matrices[species]], axis=1)
-        rows = [0, 0, 0]
-        for k, (row, factors) in enumerate(monomials):
-            rows[row] += coefficients[species, k] * math.prod(variables[:, factor] for factor in factors)
-        return [jnp.stack(rows, axis=1)]
-
-    x = 0.2 * random.normal(size=(90, 3, 32)).astype(np.float32)
-    assert_same_values_and_gradients(lambda x: fused(packed, species, [x], np.int32(90)), plain, (x,), 1e-5)
-
-
-def test_tanh_is_accurate_relative_to_its_value():
-    steps = Step(Given(), (), Block(1, 32)), Step(Linear(), (0,), Block(1, 32)), Step(Apply("tanh"), (1,), Block(1, 32))
-    spec, x = Atomwise(steps, (2,)), np.geomspace(1e-12, 200, 3200, dtype=np.float32).reshape(100, 1, 32)
-    packed, x = atomwise.pack(spec, [np.eye(32)[None]]), x * np.float32([1, -1] * 16)
-    (found,) = atomwise.bind(spec)(packed, np.zeros(100, np.int32), [x], np.int32(100))
-    np.testing.assert_allclose(found, np.tanh(x.astype(float)), rtol=6e-7)
 
 
 def test_results_repeat_exactly(sevennet):

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from graphs import NUMBERS, random_energies, random_inputs
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -15,7 +16,9 @@ from atomjit.program.evaluate import NUMPY, evaluate
 from atomjit.program.graph import ATOMS, FLOAT, Counts, Formula, ordered, resolve
 from atomjit.program.listing import verify
 from atomjit.program.passes.elements import split_offsets, tabulate_elements
+from atomjit.program.passes.hoisting import hoist
 from atomjit.program.passes.layout import choose_layouts
+from atomjit.program.passes.lines import into_lines
 from atomjit.program.passes.simplify import simplify
 from atomjit.program.plan import Fusion, optimise
 from atomjit.program.storage import load_program
@@ -74,6 +77,16 @@ def test_choosing_layouts_keeps_the_value(seed):
     np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-9)
 
 
+@settings(max_examples=40)
+@given(st.integers(0, 2**32))
+def test_taking_tensors_apart_into_lines_keeps_the_value(seed):
+    output, inputs = random_energies(seed, steps=3), random_inputs(np.random.default_rng(seed), 5, 13)
+    optimised = simplify(hoist(simplify(into_lines(simplify(output), NUMBERS))))
+    verify(optimised)
+    found, expected = (evaluate(node, NUMPY, Counts.of(inputs), inputs) for node in (optimised, output))
+    np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-9)
+
+
 def test_no_layout_change_is_left_in_a_real_model(potential):
     nodes = ordered(engine_of(potential).network.output)
     assert not {ops.Transpose, ops.Concat, ops.Update, ops.Scatter, ops.Product} & {type(node.op) for node in nodes}
@@ -115,8 +128,8 @@ def test_published_models_are_proved_to_be_paddable(potential):
 
 def test_one_switch_prints_the_graph_after_each_pass(monkeypatch, capsys):
     monkeypatch.setenv("ATOMJIT_PRINT_PASSES", "1")
-    optimise(load_program(Path(__file__).parents[1] / "fixtures" / "format-1.atomjit"), Fusion(atomwise=True))
+    optimise(load_program(Path(__file__).parents[1] / "fixtures" / "format-1.atomjit"), Fusion(rows=True))
     stages = dict(part.split("\n", 1) for part in capsys.readouterr().err.split(" after ")[1:])
-    assert list(stages) == ["simplify", "elements", "convolutions", "layout", "atomwise"]
-    assert ["Product(" in text for text in stages.values()] == [True, True, False, False, False]
+    assert list(stages) == ["simplify", "elements", "convolutions", "layout", "lines", "hoisting", "grouping"]
+    assert ["Product(" in text for text in stages.values()] == [True, True] + [False] * 5
     assert "float[edges, 3]  edge <- vector" in stages["layout"]

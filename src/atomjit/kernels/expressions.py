@@ -1,9 +1,9 @@
 """Arithmetic on vectors of channels, as small graphs. A derivative is a rewrite into another such graph."""
 
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from itertools import count, groupby
+from itertools import count
 from typing import Any, NamedTuple
 
 _SERIALS = count()
@@ -39,22 +39,65 @@ Totals = dict[Expression, Expression | None]  # each variable's gradient so far
 
 class Function(NamedTuple):
     c: str
-    # From the result's gradient g, the result y and the operands, to each operand's gradient.
-    pull_back: Callable[..., tuple[Expression, ...]]
+    # From the result's gradient g, the result y and the operands, to each operand's gradient, if it has one.
+    pull_back: Callable[..., tuple[Expression | None, ...]]
 
 
-_ONE = Expression("1")
+def _of(function: str, *operands: Expression) -> Expression:
+    return Expression(function, operands)
+
+
+def _flat(g: Expression, y: Expression, *operands: Expression) -> tuple[None, ...]:
+    return (None,) * len(operands)
+
+
+def _to_the_chosen(g: Expression, y: Expression, a: Expression, b: Expression) -> tuple[Expression, Expression]:
+    """A tie shares it, as in PyTorch."""
+    share = g * _of("where", _of("equal", a, b), _HALF, _of("equal", a, y))
+    return share, g - share
+
+
+_ZERO, _HALF, _ONE, _TWO_OVER_ROOT_PI = map(Expression, ("0", "0.5", "1", "1.1283791670955126"))
+_COMPARISONS = {
+    "equal": "==",
+    "not_equal": "!=",
+    "less": "<",
+    "less_equal": "<=",
+    "greater": ">",
+    "greater_equal": ">=",
+}
 FUNCTIONS = {
     "add": Function("{} + {}", lambda g, y, a, b: (g, g)),
     "subtract": Function("{} - {}", lambda g, y, a, b: (g, -g)),
     "multiply": Function("{} * {}", lambda g, y, a, b: (g * b, g * a)),
-    "divide": Function("{} / {}", lambda g, y, a, b: (g / b, -g * y / b)),
+    "divide": Function("{} / {}", lambda g, y, a, b: (g / b, -(g / b) * y)),
     "negative": Function("-{}", lambda g, y, a: (-g,)),
-    "square": Function("{0} * {0}", lambda g, y, a: (g * (a + a),)),
+    "copy": Function("{}", lambda g, y, a: (g,)),
+    "stop_gradient": Function("{}", _flat),
     "sqrt": Function("root({})", lambda g, y, a: (g / (y + y),)),
-    "sigmoid": Function("sigmoid({})", lambda g, y, a: (g * y * (_ONE - y),)),
+    "sigmoid": Function("sigmoid({})", lambda g, y, a: (g * (y * (_ONE - y)),)),
     "tanh": Function("hyperbolic_tangent({})", lambda g, y, a: (g * (_ONE - y * y),)),
-    "sum": Function("{}", lambda g, y, a: (g,)),  # the loop around it adds up
+    "exp": Function("exponential({})", lambda g, y, a: (g * y,)),
+    "expm1": Function("each_expm1({0}, {0})", lambda g, y, a: (g * (y + _ONE),)),
+    "log": Function("logarithm({})", lambda g, y, a: (g / a,)),
+    "log1p": Function("logarithm_of_one_plus({})", lambda g, y, a: (g / (a + _ONE),)),
+    # For a fixed exponent that is not a whole number.
+    "power": Function("power({}, {})", lambda g, y, a, b: (g * b * _of("power", a, b - _ONE), None)),
+    "sin": Function("sine({}, 0)", lambda g, y, a: (g * _of("cos", a),)),
+    "cos": Function("sine({}, 1)", lambda g, y, a: (-g * _of("sin", a),)),
+    "arcsin": Function("each_arcsin({0}, {0})", lambda g, y, a: (g / _of("sqrt", _ONE - a * a),)),
+    "arccos": Function("each_arccos({0}, {0})", lambda g, y, a: (-g / _of("sqrt", _ONE - a * a),)),
+    "arctan2": Function("each_arctan2({}, {})", lambda g, y, a, b: (g * b / (a * a + b * b), -g * a / (a * a + b * b))),
+    "erf": Function("error_function({})", lambda g, y, a: (g * _TWO_OVER_ROOT_PI * _of("exp", -a * a),)),
+    "floor": Function("each_floor({0}, {0})", _flat),
+    "sign": Function("truth({0} > 0) - truth({0} < 0)", _flat),
+    "maximum": Function("larger({}, {})", _to_the_chosen),
+    "minimum": Function("smaller({}, {})", _to_the_chosen),
+    # Truth is the number one.
+    "where": Function(
+        "choose({} != 0, {}, {})", lambda g, y, c, a, b: (None, _of("where", c, g, _ZERO), _of("where", c, _ZERO, g))
+    ),
+    **{name: Function(f"truth({{}} {sign} {{}})", _flat) for name, sign in _COMPARISONS.items()},
 }
 
 
@@ -85,28 +128,8 @@ def gradients(result: Expression, gradient: Expression, *variables: Expression) 
     return list(totals.values())
 
 
-def horner(terms: list[tuple[tuple[Expression, ...], Expression]]) -> Iterator[Expression]:
-    """The sum of each coefficient times its factors, in parts. Neighbours that start with the same factor share it."""
-    for first, group in groupby(terms, key=lambda term: term[0][:1]):
-        if first:
-            yield first[0] * total(horner([(factors[1:], coefficient) for factors, coefficient in group]))
-        else:
-            yield from (coefficient for _, coefficient in group)
-
-
-def total(parts: Iterator[Expression]) -> Expression:
+def total(parts: Iterator[Any]) -> Any:
     return sum(parts, next(parts))
-
-
-def c_statements(stores: Mapping[str, Expression]) -> Iterator[str]:
-    """Each value once, in the order in which it was made. `stores` is keyed by the left side of an assignment."""
-    names: dict[Expression, str] = {}
-    for expression in _ancestors(*stores.values()):
-        names[expression] = f"v{len(names)}" if expression.operands else expression.function
-        if expression.operands:
-            formula = FUNCTIONS[expression.function].c.format(*map(names.get, expression.operands))
-            yield f"V {names[expression]} = {formula};"
-    yield from (f"{left} {names[expression]};" for left, expression in stores.items())
 
 
 class Tape:

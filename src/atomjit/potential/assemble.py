@@ -38,8 +38,8 @@ def _fusions(settings: Settings, by_pair: bool) -> list[Fusion]:
         return [Fusion()]
     if platform == "gpu":
         return [Fusion(Accuracy(DEGREE)), Fusion(Accuracy(DEGREE, _TIGHTER))]
-    fastest = Fusion(Accuracy(CPU_DEGREE), by_pair, atomwise=True, sums=True)
-    return [fastest, Fusion(Accuracy(CPU_DEGREE, _TIGHTER), by_pair, atomwise=True), Fusion(atomwise=True), Fusion()]
+    fastest = Fusion(Accuracy(CPU_DEGREE), by_pair, rows=True, sums=True)
+    return [fastest, Fusion(Accuracy(CPU_DEGREE, _TIGHTER), by_pair, rows=True), Fusion(rows=True), Fusion()]
 
 
 def _checked(program: Program, key: str | None, settings: Settings, fusion: Fusion | None) -> tuple[Engine, Report]:
@@ -84,7 +84,7 @@ def assemble(program: Program, key: str | None, settings: Settings, by_pair: boo
         return fallback
     if settings.kernel == "fused" and not engine.network.fused:
         raise ModelError(
-            f"{program.name} has no convolution that can be fused in {settings.dtype} on {settings.device}. "
+            f"{program.name} has no layer that can be fused in {settings.dtype} on {settings.device}. "
             'Use kernel="auto".'
         )
     return engine, report

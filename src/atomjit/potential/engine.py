@@ -16,8 +16,9 @@ from atomjit.potential.pair_tables import are_worth_tables, pairs_in
 from atomjit.potential.runner import Runner
 from atomjit.potential.settings import is_forked
 from atomjit.potential.step import StepResult
+from atomjit.program.costs import least_numbers_held
 from atomjit.program.graph import ATOMS, Counts
-from atomjit.program.plan import has_edge_arithmetic, least_numbers_held
+from atomjit.program.plan import has_edge_arithmetic
 from atomjit.program.program import Program
 from atomjit.structures.charge import state_of
 from atomjit.structures.contacts import close_contact

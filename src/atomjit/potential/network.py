@@ -7,19 +7,20 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from atomjit.kernels import gpu, xla
-from atomjit.kernels.cpu import atomwise
 from atomjit.kernels.cpu import convolution as cpu
+from atomjit.kernels.cpu import rowwise
 from atomjit.kernels.cpu.edges import EdgeKernels
 from atomjit.kernels.spec import Array, Edges
 from atomjit.potential.pair_tables import PairTables
 from atomjit.potential.precision import with_jax_defaults
 from atomjit.program.evaluate import JAX, evaluate
-from atomjit.program.graph import FLOAT, Counts, Node, ordered, unflatten
+from atomjit.program.graph import ATOMS, EDGES, FLOAT, TRIPLETS, Counts, Dim, Node, ordered, resolve, unflatten
 from atomjit.program.operators import Constant, Product
-from atomjit.program.operators.fused import Convolve, Layers
+from atomjit.program.operators.fused import Convolve, RowKernel
 from atomjit.program.plan import Plan
 from atomjit.program.radial import Pair, PairRadial
 from atomjit.structures.padding import Topology, is_padded
@@ -27,19 +28,38 @@ from atomjit.support.cache import digest
 
 
 @dataclass(frozen=True)
+class _Graph:
+    """What kernels need of a batch."""
+
+    edges: Edges
+    counts: Counts
+    live: dict[Dim, Array]  # for each kind of row, which ones are neither padding nor in the skin
+
+
+def _graph_of(inputs: dict[str, Array], topology: Topology) -> _Graph:
+    (senders, receivers), counts, dummies = inputs["edge_index"], Counts.of(inputs), is_padded(topology)
+    live = {ATOMS: jnp.arange(counts.atoms) < topology.ptr[-1 - dummies], EDGES: senders < counts.atoms - dummies}
+    if "triplet_index" in inputs:
+        live[TRIPLETS] = inputs["triplet_index"][0] < counts.edges - dummies
+    edges = Edges(senders, topology.rows, topology.by_sender, topology.sender_rows, receivers, topology.z)
+    return _Graph(edges, counts, live)
+
+
+@dataclass(frozen=True)
 class _Kernel:
     name: str
     operands: Any  # arrays; or the PairTables that make one for each batch
-    call: Callable  # of the operands, the edges, the number of real atoms, and the node's inputs
+    call: Callable  # of the operands, the graph, and the node's inputs
 
 
-def _layers(op: Layers) -> _Kernel:
-    layers = atomwise.bind(op.spec)
+def _rows(op: RowKernel) -> _Kernel:
+    run, indices = rowwise.bind(op.routines), len(op.lengths) - 1
 
-    def call(packed: Array, edges: Edges, real_atoms: Array, species: Array, *inputs: Array) -> list[Array]:
-        return layers(packed, species, list(inputs), real_atoms)
+    def call(packed: Array, graph: _Graph, *inputs: Array) -> list[Array]:
+        lengths, rows = ([resolve(dim, graph.counts) for dim in dims] for dims in (op.lengths, op.result_lengths))
+        return run(packed, graph.live[op.lengths[0]], list(inputs[:indices]), lengths, list(inputs[indices:]), rows)
 
-    return _Kernel("fused CPU kernel", atomwise.pack(op.spec, op.constants), call)
+    return _Kernel("fused CPU kernel", rowwise.pack(op.routines, op.constants), call)
 
 
 def _convolution(op: Convolve, dtype: str, platform: str, fused: bool) -> _Kernel:
@@ -60,9 +80,9 @@ def _convolution(op: Convolve, dtype: str, platform: str, fused: bool) -> _Kerne
         def convolve(matrices: Any, xs: Any, per_edge: Any, edges: Edges) -> list[Array]:
             return xla.convolve(spec, xs, per_edge[0], per_edge[1], matrices, edges.senders, edges.receivers, platform)
 
-    def call(packed: Any, edges: Edges, real_atoms: Array, *inputs: Array) -> list[Array]:
+    def call(packed: Any, graph: _Graph, *inputs: Array) -> list[Array]:
         xs, per_edge = list(inputs[: len(spec.inputs)]), inputs[len(spec.inputs) :]
-        return convolve(packed, xs, per_edge[0] if table else per_edge, edges)
+        return convolve(packed, xs, per_edge[0] if table else per_edge, graph.edges)
 
     return _Kernel(name, operands, call)
 
@@ -78,8 +98,8 @@ class Network:
             for node in nodes:
                 if isinstance(node.op, Convolve):
                     jobs[node] = pool.submit(_convolution, node.op, dtype, device.platform, fused)
-                elif isinstance(node.op, Layers):
-                    jobs[node] = pool.submit(_layers, node.op)
+                elif isinstance(node.op, RowKernel):
+                    jobs[node] = pool.submit(_rows, node.op)
         self._kernels = {node: job.result() for node, job in jobs.items()}
         operands = {node: kernel.operands for node, kernel in self._kernels.items()}
         # An empty array carries nothing, and some back ends crash on one.
@@ -96,10 +116,10 @@ class Network:
         convolutions = [(n.op.is_sum, kernel.name) for n, kernel in self._kernels.items() if isinstance(n.op, Convolve)]
         self.kernel_names = [name for is_sum, name in convolutions if not is_sum]
         self.has_tabulated_sums = len(convolutions) > len(self.kernel_names)
-        self.atomwise_groups = len(self._kernels) - len(convolutions)
+        self.row_kernels = [node.op for node in self._kernels if isinstance(node.op, RowKernel)]
         self.fused_on_gpu = any(name.startswith("fused GPU") for name in self.kernel_names)
         self.unfused_products = sum(isinstance(node.op, Product) for node in nodes)
-        self.fused = any(name.startswith("fused") for name in self.kernel_names)
+        self.fused = bool(self.row_kernels) or any(name.startswith("fused") for name in self.kernel_names)
         self.edge_kernels = EdgeKernels(dtype) if self.fused and not self.fused_on_gpu else None
         layout = [(array.shape, array.dtype) for array in jax.tree.leaves(self._on_host)]
         forms = (None if node in operands and not node.inputs else node.op.form() for node in nodes)
@@ -118,13 +138,11 @@ class Network:
         return found if len(found) == len(self._by_pair) else None
 
     def __call__(self, weights: list, inputs: dict[str, Array], topology: Topology) -> Array:
-        senders, receivers = inputs["edge_index"]
-        edges = Edges(senders, topology.rows, topology.by_sender, topology.sender_rows, receivers, topology.z)
-        real_atoms = topology.ptr[-2 if is_padded(topology) else -1]
+        graph = _graph_of(inputs, topology)
         given: dict[Node, Callable] = {}
         for node, slot in self._slots.items():
             if node in self._kernels:
-                given[node] = functools.partial(self._kernels[node].call, weights[slot], edges, real_atoms)
+                given[node] = functools.partial(self._kernels[node].call, weights[slot], graph)
             else:
                 given[node] = functools.partial(weights.__getitem__, slot)
-        return evaluate(self.output, JAX, Counts.of(inputs), inputs, precision=self.dtype, given=given)
+        return evaluate(self.output, JAX, graph.counts, inputs, precision=self.dtype, given=given)

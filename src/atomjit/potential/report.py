@@ -7,11 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from atomjit.potential.engine import Engine
+from atomjit.program.costs import unfused_shares
 from atomjit.program.domains import Reads
+from atomjit.program.graph import ATOMS, EDGES, TRIPLETS
 from atomjit.program.program import Probe
 from atomjit.structures.graph import Graph
 from atomjit.structures.result import Result
 
+_ROWS = {ATOMS: "atom", EDGES: "edge", TRIPLETS: "triplet"}
 _BATCH_ATOMS = 16  # so that batches need no compilation of their own
 
 
@@ -92,12 +95,17 @@ def describe(engine: Engine, comparisons: tuple[Comparison, ...]) -> Report:
     notes = [f"{count} convolution(s): {name}" for name, count in Counter(network.kernel_names).items()]
     if network.has_tabulated_sums:
         notes.append("Sums of radial functions over neighbours: fused CPU kernel, radial table")
-    if network.atomwise_groups:
-        notes.append(f"{network.atomwise_groups} group(s) of per-atom layers: fused CPU kernel")
+    kinds = Counter(_ROWS[kernel.lengths[0]] for kernel in network.row_kernels)
+    notes += [f"{count} group(s) of per-{kind} layers: fused CPU kernel" for kind, count in kinds.items()]
     if network.unfused_products:
         notes.append(f"{network.unfused_products} tensor product(s) not fused: they are not a plain sum over edges")
     if not network.fused:
         notes.append("Nothing was fused. The model runs as plain XLA, which can be slower than PyTorch")
+    elif (share := sum((shares := unfused_shares(network.output)).values())) >= 0.01:
+        largest = ", ".join(list(shares)[:5])
+        notes.append(f"Not fused: about {share:.0%} of a step, by a count of operations. Largest first: {largest}")
+    else:
+        notes.append("Not fused: under 1% of a step, by a count of operations")
     if not program.paddable:
         notes.append(
             "Padding or batching would change this model's results, so it runs unpadded, one structure at a time, "

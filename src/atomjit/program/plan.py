@@ -1,6 +1,5 @@
 """A program made ready to run: its weights folded in, its convolutions fused."""
 
-import math
 import os
 import sys
 from dataclasses import dataclass
@@ -9,26 +8,28 @@ import numpy as np
 from ase.data import chemical_symbols
 
 from atomjit.kernels.table import Accuracy
-from atomjit.program.graph import EDGES, Counts, Node, Record, flatten, ordered, resolve
+from atomjit.program.graph import EDGES, FLOAT, Node, Record, flatten, ordered
 from atomjit.program.listing import listing, verify
-from atomjit.program.operators import Matmul, Polynomial, Product
-from atomjit.program.operators.fused import Item
-from atomjit.program.passes.atomwise import fuse_atomwise
 from atomjit.program.passes.convolutions import Tabulation, recognise_convolutions
 from atomjit.program.passes.elements import split_offsets, tabulate_elements
+from atomjit.program.passes.grouping import fuse_rows
+from atomjit.program.passes.hoisting import hoist, tabulate_lines
 from atomjit.program.passes.layout import choose_layouts
+from atomjit.program.passes.lines import into_lines
 from atomjit.program.passes.mixing import Messages
 from atomjit.program.passes.simplify import bind_weights, simplify
 from atomjit.program.program import Program
 
+_MOST_LINES = 40_000  # more would keep the C compiler busy for many minutes
+
 
 @dataclass(frozen=True)
 class Fusion:
-    """How far to go. Tables and the per-atom kernels are exact enough for float32 forces only."""
+    """How far to go. Tables and the row kernels are exact enough for float32 forces only."""
 
     tables: Accuracy | None = None
     by_pair: bool = False  # also a table for each pair of elements, where one table will not do
-    atomwise: bool = False
+    rows: bool = False
     sums: bool = False  # also tables for plain sums over neighbours
 
 
@@ -60,8 +61,13 @@ def optimise(program: Program, fusion: Fusion) -> Plan:
     output = after("convolutions", recognise_convolutions(output, tabulation))
     if any(isinstance(node.op, Messages) for node in ordered(output)):
         output = after("layout", simplify(tabulate_elements(simplify(choose_layouts(output)), numbers)))
-    if fusion.atomwise:
-        output = after("atomwise", simplify(fuse_atomwise(output, numbers)))
+    if fusion.rows:
+        lines = after("lines", simplify(into_lines(output, numbers)))
+        if len(ordered(lines)) <= _MOST_LINES:
+            lines = after(
+                "hoisting", simplify(tabulate_lines(hoist(lines), tabulation) if tabulation else hoist(lines))
+            )
+            output = after("grouping", simplify(fuse_rows(lines)))
     return Plan(flatten(output), offsets)
 
 
@@ -72,10 +78,4 @@ def as_captured(program: Program) -> Plan:
 
 def has_edge_arithmetic(output: Node) -> bool:
     """Whether a padding edge costs anything outside the kernels, which skip it."""
-    return any(EDGES in node.shape and node.inputs for node in ordered(output))
-
-
-def least_numbers_held(output: Node, counts: Counts) -> int:
-    """A low estimate of the array entries alive at once: the results of matrix products, which the gradient needs."""
-    kept = (node for node in ordered(output) if isinstance(node.op, Matmul | Item | Product | Polynomial))
-    return sum(math.prod(resolve(dim, counts) for dim in node.shape) for node in kept) // 2
+    return any(EDGES in node.shape and node.inputs and node.dtype == FLOAT for node in ordered(output))

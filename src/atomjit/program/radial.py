@@ -12,6 +12,7 @@ from atomjit.program.graph import Counts, Node, Record, flatten, unflatten
 from atomjit.structures.padding import OBLIQUE
 
 Pair = tuple[int, int]  # the atomic numbers of a sender and a receiver
+_FEW_SAMPLES = 8  # enough to turn most functions of the direction away early
 _MISFIT = 1e-4  # of the weights' size; more shows that they depend on something besides the distance
 
 
@@ -43,7 +44,7 @@ class PairRadial:
     cutoff: float
     accuracy: Accuracy
     # Where the harmonics are not normalised: their graph, and the one whose growth each column of weights takes on.
-    growth: tuple[list[Record], np.ndarray] | None
+    growth: tuple[list[Record], np.ndarray] | None = None
 
     def _values(self, pair: Pair, r: np.ndarray, directions: np.ndarray) -> np.ndarray:
         values = _on_edges(unflatten(self.weights), r[:, None] * directions, pair, self.reverse)
@@ -54,14 +55,18 @@ class PairRadial:
 
     def table(self, pair: Pair) -> Table | None:
         """None if the weights are too rough for a table, or depend on the direction."""
-        table = tabulate(lambda r: self._values(pair, r, OBLIQUE), self.cutoff, self.accuracy)
-        if table is None:
-            return None
         r, directions = _samples(self.cutoff)
         exact = self._values(pair, r, directions)
         size = np.linalg.norm(exact, axis=1)
         allowed = _MISFIT * np.maximum(size, np.median(size)) + self.accuracy.floor
-        return table if (np.linalg.norm(table(r) - exact, axis=1) <= allowed).all() else None
+
+        def fits(values: np.ndarray) -> bool:
+            return bool((np.linalg.norm(values - exact[: len(values)], axis=1) <= allowed[: len(values)]).all())
+
+        if not fits(self._values(pair, r[:_FEW_SAMPLES], OBLIQUE)):
+            return None
+        table = tabulate(lambda r: self._values(pair, r, OBLIQUE), self.cutoff, self.accuracy)
+        return table if table and fits(table(r)) else None
 
     def is_symmetric(self, pair: Pair) -> bool:
         there, back = (self._values(ends, *_samples(self.cutoff)) for ends in (pair, pair[::-1]))
@@ -85,7 +90,7 @@ def separate(
         return _on_edges(y, vectors * cutoff / 2 / np.linalg.norm(vectors, axis=1, keepdims=True), pair, reverse)
 
     if polynomials := harmonics.fit_polynomials(lambda vectors: _on_edges(y, vectors, pair, reverse), cutoff):
-        return polynomials, PairRadial(flatten(w), reverse, cutoff, accuracy, None)
+        return polynomials, PairRadial(flatten(w), reverse, cutoff, accuracy)
     if not (polynomials := harmonics.fit_polynomials(at_half_the_cutoff, cutoff)):
         return None
     r, directions = _samples(cutoff)

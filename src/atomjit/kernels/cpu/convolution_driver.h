@@ -260,7 +260,7 @@ static void read_frame(Call* s, const XLA_FFI_CallFrame* frame, int backward) {
     if (backward) s->g[k] = NEXT(in); else s->out[k] = NEXT(out);
 }
 
-static int run(XLA_FFI_CallFrame* frame, int backward) {
+static int run(XLA_FFI_CallFrame* frame, intptr_t backward) {
   Job* job = calloc(1, sizeof *job);
   if (!job) return 0;
   job->team.do_item = do_item;
@@ -268,6 +268,7 @@ static int run(XLA_FFI_CallFrame* frame, int backward) {
   Call* s = &job->call;
   read_frame(s, frame, backward);
   if (!plan_job(job, pool_size(frame))) { free(job); return 0; }
+  prefer_huge_pages(frame);
   if (backward) clear_edge_gradients(s, s->rows[s->atoms], s->edges);
   else clear_outputs(s, job->busy_atoms, s->padded_atoms);
   Memory* memory = job->memory;  // share_out may free the job

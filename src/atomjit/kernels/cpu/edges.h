@@ -92,7 +92,7 @@ static void pull(const XLA_FFI_CallFrame* frame) {
   }
 }
 
-static int run(XLA_FFI_CallFrame* frame, int backward) {
+static int run(XLA_FFI_CallFrame* frame, intptr_t backward) {
   if (!backward) return measure(frame);
   pull(frame);
   return 1;

@@ -3,7 +3,9 @@
 #include <sched.h>
 #include <stdatomic.h>
 #include <stddef.h>
+#include <stdint.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #include "xla/ffi/api/c_api.h"
 
@@ -89,9 +91,27 @@ static int share_out(XLA_FFI_CallFrame* frame, Team* team, long threads) {
   return ok;
 }
 
-static int run(XLA_FFI_CallFrame* frame, int backward);  // returns 0 if memory ran out
+// XLA maps a large step's working memory anew at every step, and small pages then cost more than the arithmetic.
+static void prefer_huge_pages(const XLA_FFI_CallFrame* frame) {
+#ifdef MADV_HUGEPAGE
+  enum { PAGE = 1 << 21 };
+  size_t sizes[frame->rets.size + 1], total = 0;
+  XLA_FFI_Buffer** results = (XLA_FFI_Buffer**)frame->rets.rets;
+  for (long k = 0; k < frame->rets.size; total += sizes[k++]) {
+    sizes[k] = sizeof(real);
+    for (int axis = 0; axis < results[k]->rank; axis++) sizes[k] *= results[k]->dims[axis];
+  }
+  for (long k = 0; k < frame->rets.size && total >= PAGE; k++) {
+    uintptr_t start = (uintptr_t)results[k]->data / PAGE * PAGE, end = (uintptr_t)results[k]->data + sizes[k];
+    madvise((void*)start, (end - start + PAGE - 1) / PAGE * PAGE, MADV_HUGEPAGE);
+  }
+#endif
+}
 
-static XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame, int backward) {
+// The task is 0 forward and 1 backward, unless a kernel has entry points of its own. Returns 0 if memory ran out.
+static int run(XLA_FFI_CallFrame* frame, intptr_t task);
+
+static XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame, intptr_t task) {
   if (frame->extension_start && frame->extension_start->type == XLA_FFI_Extension_Metadata) {
     XLA_FFI_Api_Version version = {XLA_FFI_Api_Version_STRUCT_SIZE, NULL, XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR};
     XLA_FFI_Metadata* metadata = ((XLA_FFI_Metadata_Extension*)frame->extension_start)->metadata;
@@ -101,7 +121,7 @@ static XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame, int backward) {
   }
   XLA_FFI_Error_Create_Args args = {
       XLA_FFI_Error_Create_Args_STRUCT_SIZE, NULL, "no memory for a kernel", XLA_FFI_Error_Code_RESOURCE_EXHAUSTED};
-  return run(frame, backward) ? NULL : frame->api->XLA_FFI_Error_Create(&args);
+  return run(frame, task) ? NULL : frame->api->XLA_FFI_Error_Create(&args);
 }
 
 XLA_FFI_Error* forward(XLA_FFI_CallFrame* frame) { return handle(frame, 0); }

@@ -52,10 +52,10 @@ def header(name: str) -> str:
     return files("atomjit.kernels.cpu").joinpath(f"{name}.h").read_text()
 
 
-def preamble(vectors: Vectors) -> str:
+def preamble(vectors: Vectors, threads: bool = True) -> str:
     real, index = {"float32": ("float", "int"), "float64": ("double", "long long")}[vectors.dtype]
     sizes = f"#define LANES {vectors.lanes}\n#define VECTOR_BYTES {vectors.lanes * np.dtype(vectors.dtype).itemsize}\n"
-    return sizes + f"typedef {real} real;\ntypedef {index} lane_index;\n" + header("vectors") + header("team")
+    return sizes + f"typedef {real} real;\ntypedef {index} lane_index;\n" + header("vectors") + header("team") * threads
 
 
 def panels(matrix: np.ndarray, vectors: Vectors) -> np.ndarray:
@@ -101,9 +101,7 @@ def target() -> tuple[str, ...]:
     return sys.platform, platform.machine(), *platform.libc_ver(), jaxlib.__version__, *_FLAGS, *_instruction_set()[0]
 
 
-@functools.cache
-def register(kind: str, source: str) -> str:
-    """Return the name under which `<name>_forward` and `<name>_backward` can be called."""
+def _load(source: str) -> tuple[str, ctypes.CDLL]:
     key = digest(source, *target())
     try:
         library = open_cached("kernels", key, lambda: _compile(source), ctypes.CDLL)
@@ -111,7 +109,19 @@ def register(kind: str, source: str) -> str:
         raise ModelError(
             f"Cannot build or load the fused kernel ({error}). Set TMPDIR to a disk that has room and allows programs."
         ) from error
-    library = _LIBRARIES.setdefault(key, library)  # XLA refuses a second copy under the same name
+    return key, _LIBRARIES.setdefault(key, library)  # XLA refuses a second copy under the same name
+
+
+@functools.cache
+def register(kind: str, source: str, shared: str = "", links: tuple[str, ...] = ()) -> str:
+    """Return the name under which `<name>_forward` and `<name>_backward` can be called.
+
+    `links` names the source's pointers to the functions of `shared`, a source that is compiled once for many kernels.
+    """
+    key, library = _load(f"// {digest(shared)}\n{source}")
+    for name in links:
+        function = getattr(_load(shared)[1], name)
+        ctypes.c_void_p.in_dll(library, name).value = ctypes.cast(function, ctypes.c_void_p).value
     for direction in ("forward", "backward"):
         jax.ffi.register_ffi_target(f"atomjit_{kind}_{key}_{direction}", jax.ffi.pycapsule(getattr(library, direction)))
     return f"atomjit_{kind}_{key}"

@@ -31,38 +31,45 @@ INLINE V root(V v) {
 
 enum { PANEL = 2 * LANES };  // the width of every matrix is a multiple of this
 
-INLINE void multiply_rows(int rows, int depth, const real* a, long a_row, const real* panel, real* c, long c_row, int add) {
+// c[r] (+)= a[r] @ panel, for up to six rows.
+INLINE void multiply_rows(int rows, int depth, const real** a, const real* panel, real** c, int add) {
   V low[6], high[6];
 #pragma GCC unroll 6
   for (int r = 0; r < rows; r++) low[r] = high[r] = (V){0};
-#pragma GCC unroll 2
-  for (int k = 0; k < depth; k++) {
+#pragma GCC unroll 1
+  for (long k = 0; k < depth; k++) {
     V b0 = AT(panel + k * PANEL), b1 = AT(panel + k * PANEL + LANES);
 #pragma GCC unroll 6
     for (int r = 0; r < rows; r++) {
-      V value = SPLAT(a[r * a_row + k]);
+      V value = SPLAT(a[r][k]);
       low[r] += value * b0;
       high[r] += value * b1;
     }
   }
 #pragma GCC unroll 6
   for (int r = 0; r < rows; r++) {
-    if (add) low[r] += AT(c + r * c_row), high[r] += AT(c + r * c_row + LANES);
-    AT(c + r * c_row) = low[r];
-    AT(c + r * c_row + LANES) = high[r];
+    if (add) low[r] += AT(c[r]), high[r] += AT(c[r] + LANES);
+    AT(c[r]) = low[r];
+    AT(c[r] + LANES) = high[r];
   }
 }
+
+// Takes the rows that are `left` in the most efficient groups.
+#define IN_SIXES(left, TAKE) \
+  while ((left) >= 6 && (left) != 8) TAKE(6) \
+  while ((left) >= 4) TAKE(4) \
+  if ((left) >= 2) TAKE(2) \
+  if (left) TAKE(1)
 
 // c[rows, width] (+)= a[rows, depth] @ b, where b is stored as [width / PANEL][depth][PANEL].
 // The rows of a and c are a_row and c_row apart.
 SEPARATE void multiply(int rows, int depth, int width, const real* a, long a_row, const real* b, real* c, long c_row, int add) {
   for (int column = 0; column < width; column += PANEL) {
-    const real* panel = b + (long)column * depth;
     long r = 0;
-#define ROWS(count) multiply_rows(count, depth, a + r * a_row, a_row, panel, c + r * c_row + column, c_row, add), r += count
-    while (rows - r >= 6 && rows - r != 8) ROWS(6);
-    while (rows - r >= 4) ROWS(4);
-    if (rows - r >= 2) ROWS(2);
-    if (rows - r) ROWS(1);
+#define ROWS(count) { \
+      const real* from[count]; real* to[count]; \
+      for (int n = 0; n < count; n++) from[n] = a + (r + n) * a_row, to[n] = c + (r + n) * c_row + column; \
+      multiply_rows(count, depth, from, b + (long)column * depth, to, add), r += count; }
+    IN_SIXES(rows - r, ROWS)
   }
 }

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from atomjit.kernels.spec import Array, Atomwise, Spec
+from atomjit.kernels.adjoint import Pair
+from atomjit.kernels.spec import Array, Spec
 from atomjit.kernels.table import Table
 from atomjit.program.backends import Run
 from atomjit.program.domains import (
@@ -15,8 +16,9 @@ from atomjit.program.domains import (
     Reads,
     Rows,
     reads_of,
+    rows_in,
 )
-from atomjit.program.graph import FLOAT, Node, Operator
+from atomjit.program.graph import FLOAT, Dim, Node, Operator
 from atomjit.program.radial import PairRadial
 
 
@@ -46,14 +48,16 @@ class Convolve(Fused):
 
 
 @dataclass(frozen=True, eq=False)
-class Layers(Fused):
-    """Gives a list of blocks. Its inputs are the atoms' species, then one for each of the spec's input steps."""
+class RowKernel(Fused):
+    """Gives a list of matrices. Its inputs are the routine's indices, then its arrays."""
 
-    spec: Atomwise
+    routines: Pair
     constants: tuple[np.ndarray, ...]
+    lengths: tuple[Dim, ...]  # of what each index picks from; the first is that of the kernel's own rows
+    result_lengths: tuple[Dim, ...]
 
     def form(self) -> Any:
-        return self.spec
+        return self.routines, self.lengths, self.result_lengths
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,7 @@ class Item(Operator):
     index: int
 
     def domain(self, node: Node) -> Domain:
-        return node.inputs[0].domain
+        return Domain(rows_in(node.shape), node.inputs[0].domain.reads)
 
     def evaluate(self, run: Run, node: Node, *values: Array) -> Array:
         return values[0][self.index]

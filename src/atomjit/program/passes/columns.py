@@ -10,7 +10,7 @@ import numpy as np
 from atomjit.program import build
 from atomjit.program.domains import Kind, for_one_row, rows_in
 from atomjit.program.graph import ATOMS, Node, Shape
-from atomjit.program.operators import Matmul
+from atomjit.program.operators import Broadcast, Concat, Matmul, Reshape, Slice, Transpose, Update
 from atomjit.program.passes.mixing import Mixed, mixed
 
 ONE = 0  # the column that holds the number one; constants are multiples of it
@@ -31,6 +31,39 @@ class Columns:
 
     def map(self, function: Callable[[np.ndarray], np.ndarray], **changes: int) -> "Columns":
         return replace(self, index=function(self.index), scale=function(self.scale), **changes)
+
+
+def constant_like(value: np.ndarray, like: Columns) -> Columns:
+    return Columns(np.full(value.shape, ONE), value, like.axis + value.ndim - like.index.ndim, like.outer)
+
+
+def swapped(x: Columns) -> Columns:
+    last = x.index.ndim - 1
+    return x.map(lambda a: a.swapaxes(-1, -2), axis={last: last - 1, last - 1: last}.get(x.axis, x.axis))
+
+
+def rearranged(node: Node, operands: list[Columns], axis: int, single: tuple[int, ...]) -> Columns | None:
+    x = operands[0]
+    match node.op:
+        case Reshape():
+            outer, spare = divmod(math.prod(x.index.shape[: x.axis]) * x.outer, math.prod(single[:axis]))
+            return None if spare or single[axis] % outer else x.map(lambda a: a.reshape(single), axis=axis, outer=outer)
+        case Transpose(axes):
+            return x.map(lambda a: a.transpose(axes), axis=axis)
+        case Broadcast():
+            return x.map(lambda a: np.broadcast_to(a, single), axis=axis)
+        case Slice(along, int(start)) as op if along != axis:
+            where = op.window(single[along], start)
+            return x.map(lambda a: a[where])
+        case Concat(along) if along != axis:
+            index, scale = (np.concatenate([getattr(x, f) for x in operands], along) for f in ("index", "scale"))
+            return replace(x, index=index, scale=scale)
+        case Update(along, int(start)) as update if along != axis:
+            updated, part = x.map(np.array), operands[1]
+            where = update.window(part.index.shape[along], start)
+            updated.index[where], updated.scale[where] = part.index, part.scale
+            return updated
+    return None
 
 
 def atom_axis(shape: Shape) -> tuple[int, tuple[int, ...]] | None:

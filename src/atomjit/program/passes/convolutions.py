@@ -27,6 +27,7 @@ from atomjit.program.operators import (
     Take,
     Transpose,
 )
+from atomjit.program.operators.lines import Truth
 from atomjit.program.passes.mixing import Messages
 from atomjit.program.passes.simplify import fill_of
 from atomjit.program.radial import separate
@@ -151,11 +152,12 @@ def _end_of(index: Node) -> int | None:
     return end if index.domain.pointer else None
 
 
-def _hides_gradient(output: Node) -> bool:
+def hides_gradient(output: Node) -> bool:
     """Whether a gradient is stopped on the way to the edge vectors. A mask made by comparing them has none to stop."""
     smooth: set[Node] = set()
     for node in ordered(output):
-        if node.dtype == FLOAT and (isinstance(node.op, Input) or smooth.intersection(node.inputs)):
+        is_number = node.dtype == FLOAT and not isinstance(node.op, Truth)
+        if is_number and (isinstance(node.op, Input) or smooth.intersection(node.inputs)):
             smooth.add(node)
     return any(isinstance(node.op, StopGradient) for node in smooth)
 
@@ -165,7 +167,7 @@ def _is_radial(node: Node, tabulation: Tabulation) -> bool:
     allowed = Reads.VECTOR | Reads.ELEMENT if tabulation.by_pair else Reads.VECTOR
     # The kernel differentiates what it tabulates, so nothing on the way may hide its gradient.
     in_place = node.domain.rows in (None, Rows(Kind.EDGE, 0))
-    return node.domain.is_function_of(allowed) and in_place and not _hides_gradient(node)
+    return node.domain.is_function_of(allowed) and in_place and not hides_gradient(node)
 
 
 def _tabulated(plain: Messages, y: Node, w: Node, reverse: bool, tabulation: Tabulation) -> Messages | None:

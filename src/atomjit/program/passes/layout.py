@@ -30,7 +30,7 @@ from atomjit.program.operators import (
     Transpose,
     Update,
 )
-from atomjit.program.passes.columns import ONE, Blocks, Columns, atom_axis
+from atomjit.program.passes.columns import ONE, Blocks, Columns, atom_axis, constant_like, rearranged, swapped
 from atomjit.program.passes.mixing import Messages, Mixed, add_blocks, finish_convolutions, mixed
 
 _MOST_COLUMNS = 1 << 17
@@ -70,7 +70,9 @@ class _Layout:
         first = varying[0] if varying else None
         if not first or not all(other and first.alike(other) for other in varying):
             return None
-        return [self._columns[child] if child.sources else _constant(value_of(child), first) for child in node.inputs]
+        return [
+            self._columns[child] if child.sources else constant_like(value_of(child), first) for child in node.inputs
+        ]
 
     def visit(self, node: Node) -> None:
         found = atom_axis(node.shape) if node.dtype == FLOAT and node.inputs else None
@@ -107,7 +109,7 @@ class _Layout:
                 return self.matmul(node, *operands)
             case Reduce(kind, axes):
                 return self.reduce(kind, axes, operands[0], single)
-        return _rearranged(node, operands, axis, single)
+        return rearranged(node, operands, axis, single)
 
     def on_blocks(self, x: Node, single: tuple[int, ...], make: Callable[..., Node], whole: bool) -> Columns | None:
         """An operator that takes x as [atoms, rows, channels]: `whole`, or cut where its rows change block."""
@@ -182,7 +184,7 @@ class _Layout:
 
     def matmul(self, node: Node, a: Columns, b: Columns) -> Columns | None:
         flipped = not node.inputs[0].sources
-        x, weights = (_swap(b), a.scale.T) if flipped else (a, b.scale)
+        x, weights = (swapped(b), a.scale.T) if flipped else (a, b.scale)
         if node.inputs[not flipped].sources or weights.ndim != 2 or x.axis == x.index.ndim - 1:
             return None
         index, scale = (array.reshape(-1, len(weights)) for array in (x.index, x.scale))
@@ -197,7 +199,7 @@ class _Layout:
         if parts:
             index = self.blocks.add(functools.reduce(add_blocks, parts)).reshape(shape)
         result = replace(x, index=index if parts else np.full(shape, ONE), scale=np.full(shape, float(bool(parts))))
-        return _swap(result) if flipped else result
+        return swapped(result) if flipped else result
 
     def has_raw_messages(self, index: np.ndarray) -> bool:
         return any(_is_raw(self.blocks.nodes[block]) for block in np.unique(self.blocks.owner(index)))
@@ -257,36 +259,3 @@ def _is_fixed_block(node: Node) -> bool:
     return (
         len(node.shape) == 3 and node.shape[0] == ATOMS and is_static(node.shape[1:]) and "edge_vec" not in node.sources
     )
-
-
-def _constant(value: np.ndarray, like: Columns) -> Columns:
-    return Columns(np.full(value.shape, ONE), value, like.axis + value.ndim - like.index.ndim, like.outer)
-
-
-def _swap(x: Columns) -> Columns:
-    last = x.index.ndim - 1
-    return x.map(lambda a: a.swapaxes(-1, -2), axis={last: last - 1, last - 1: last}.get(x.axis, x.axis))
-
-
-def _rearranged(node: Node, operands: list[Columns], axis: int, single: tuple[int, ...]) -> Columns | None:
-    x = operands[0]
-    match node.op:
-        case Reshape():
-            outer, spare = divmod(math.prod(x.index.shape[: x.axis]) * x.outer, math.prod(single[:axis]))
-            return None if spare or single[axis] % outer else x.map(lambda a: a.reshape(single), axis=axis, outer=outer)
-        case Transpose(axes):
-            return x.map(lambda a: a.transpose(axes), axis=axis)
-        case Broadcast():
-            return x.map(lambda a: np.broadcast_to(a, single), axis=axis)
-        case Slice(along, int(start)) as op if along != axis:
-            where = op.window(single[along], start)
-            return x.map(lambda a: a[where])
-        case Concat(along) if along != axis:
-            index, scale = (np.concatenate([getattr(x, f) for x in operands], along) for f in ("index", "scale"))
-            return replace(x, index=index, scale=scale)
-        case Update(along, int(start)) as update if along != axis:
-            updated, part = x.map(np.array), operands[1]
-            where = update.window(part.index.shape[along], start)
-            updated.index[where], updated.scale[where] = part.index, part.scale
-            return updated
-    return None

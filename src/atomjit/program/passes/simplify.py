@@ -35,7 +35,7 @@ def simplify(output: Node) -> Node:
     def once(node: Node) -> Node:
         return seen.setdefault((node.op.identity(), node.inputs, node.shape, node.dtype), node)
 
-    arranging = _rearranged_fill, _own_entries, _double_reshape, _part_of_a_join
+    arranging = _rearranged_fill, _own_entries, _idle_transpose, _double_reshape, _part_of_a_join
     return rewrite(output, *arranging, _identity, _constant, _same_in_every_row, once)
 
 
@@ -63,6 +63,13 @@ def _identity(node: Node) -> Node | None:
             return x
         case Node(Elementwise("multiply" | "divide"), (x, other)) if x.shape == node.shape and fill_of(other) == 1:
             return x
+    return None
+
+
+def _idle_transpose(node: Node) -> Node | None:
+    match node:
+        case Node(Transpose(axes), (x,)) if (moved := [k for k in axes if x.shape[k] != 1]) == sorted(moved):
+            return build.reshape(x, node.shape)
     return None
 
 

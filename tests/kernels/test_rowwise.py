@@ -1,0 +1,112 @@
+"""The row kernels against XLA in float64, on the same graphs."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.special
+from graphs import ENDS, NUMBERS, VECTORS, random_energies, random_inputs
+
+from atomjit.kernels.adjoint import differentiate
+from atomjit.kernels.cpu import rowwise
+from atomjit.kernels.routine import OWN, Apply, Read, Routine, Step, Write
+from atomjit.kernels.table import CPU_DEGREE, Accuracy
+from atomjit.potential.network import Network
+from atomjit.potential.precision import with_jax_defaults
+from atomjit.program import build
+from atomjit.program import operators as ops
+from atomjit.program.evaluate import JAX, evaluate
+from atomjit.program.graph import ATOMS, Counts
+from atomjit.program.passes.elements import species_node
+from atomjit.program.plan import Fusion, optimise
+from atomjit.program.program import Program
+from atomjit.structures.padding import Topology
+
+
+def fused(output):
+    program = Program("graph", 4.0, NUMBERS, output, {}, True, (), "")
+    plan = optimise(program, Fusion(Accuracy(CPU_DEGREE), rows=True))
+    return Network(plan, "float32", jax.devices("cpu")[0], fused=True)
+
+
+def assert_kernels_match_xla(output, atoms=130, edges=700):
+    """The kernels also get padding, and edges in the skin among the others."""
+    random, network = np.random.default_rng(0), fused(output)
+    inputs = random_inputs(random, atoms, edges)
+    real = random.random(edges) > 0.1
+    senders, receivers = ends = np.where(real, inputs["edge_index"], atoms + 2)
+    z, ptr = np.resize(inputs["z"], atoms + 3), np.array([0, atoms, atoms + 3])
+    topology = Topology(z, None, ptr, senders, receivers, None, np.zeros(atoms + 3))
+
+    def in_kernels(vectors):
+        given = {"z": z, "ptr": ptr, "edge_index": ends, "edge_vec": vectors.astype(np.float32)}
+        return network(network.weights, given, topology)[:atoms] + network.offsets[inputs["z"]]
+
+    def in_xla(vectors):
+        given = inputs | {"edge_index": ends[:, real], "edge_vec": vectors[real]}
+        return evaluate(output, JAX, Counts.of(given), given)
+
+    def both(function):
+        energies, pull = jax.vjp(function, inputs["edge_vec"])
+        return energies, pull(jnp.cos(jnp.arange(atoms) * 1.0))[0][real]
+
+    assert network.row_kernels
+    found, expected = (with_jax_defaults(jax.jit(both, static_argnums=0), f) for f in (in_kernels, in_xla))
+    for one, other in zip(*jax.device_get((found, expected)), strict=True):
+        np.testing.assert_allclose(one, other, rtol=0, atol=1e-4 * max(np.abs(other).max(), 1), equal_nan=False)
+
+
+def test_each_compiler_and_vector_width_matches_xla(toolchains):
+    assert_kernels_match_xla(random_energies(9, steps=4))
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(10, 18))])
+def test_random_graphs_match_xla(seed):
+    assert_kernels_match_xla(random_energies(seed, steps=4))
+
+
+def test_polynomials_and_matrices_by_element_match_xla():
+    random = np.random.default_rng(0)
+    draws = ((random.integers(3), random.integers(4, size=random.integers(1, 5))) for _ in range(60))
+    monomials = tuple(sorted({(int(row), tuple(sorted(factors.tolist()))) for row, factors in draws}))
+
+    def by_element(*shape):
+        return build.take(build.constant(random.normal(size=(3, *shape)) / 6), species_node(NUMBERS))
+
+    messages = build.matmul(VECTORS, build.constant(random.normal(size=(3, 160)) / 9))
+    x = build.reshape(build.scatter("add", build.full((ATOMS, 160), 0.0), ENDS[1], messages), (ATOMS, 4, 40))
+    y = ops.Polynomial(monomials, 3)(by_element(len(monomials), 40), build.matmul(x, by_element(40, 40)))
+    assert_kernels_match_xla(build.reshape(build.reduce("sum", y, (1, 2)), (ATOMS,)))
+
+
+def test_functions_are_accurate_relative_to_their_values():
+    small = np.geomspace(1e-12, 80, 3200) * ([1, -1] * 1600)
+    cases = {
+        "tanh": (np.tanh, small),
+        "erf": (scipy.special.erf, small),
+        "sigmoid": (scipy.special.expit, small),
+        "exp": (np.exp, small),
+        "sin": (np.sin, small / 27),
+        "log": (np.log, np.geomspace(1e-30, 1e30, 3200)),
+        "log1p": (np.log1p, np.where(small < 0, small / 81, small**3)),
+    }
+    steps = [Step(Read(0, OWN, 32 * k), (), 32) for k in range(len(cases))]
+    steps += [Step(Apply(name), (k,), 32) for k, name in enumerate(cases)]
+    writes = tuple(Write(len(cases) + k, k, OWN, 0) for k in range(len(cases)))
+    pair = differentiate(Routine(tuple(steps), writes, (32 * len(cases),), (32,) * len(cases), 1), [False], 1)
+    xs = [x.astype(np.float32).reshape(100, 32) for _, x in cases.values()]
+    xs[0][0, 0] = xs[2][0, 0] = xs[3][0, 0] = xs[5][0, 0] = np.nan
+    results = rowwise.bind(pair)(rowwise.pack(pair, []), np.ones(100, bool), [], [100], [np.hstack(xs)], [100] * 7)
+    for (name, (function, _)), x, found in zip(cases.items(), xs, results, strict=True):
+        np.testing.assert_allclose(found, function(x.astype(float)), rtol=6e-7, err_msg=name)
+
+
+def test_an_index_out_of_range_gives_no_number():
+    routine = Routine((Step(Read(0, 1, 0), (), 8),), (Write(0, 0, OWN, 0),), (8,), (8,), 2)
+    pair, x = differentiate(routine, [True], 1), np.arange(24, dtype=np.float32).reshape(3, 8)
+
+    def gathered(*index):
+        return rowwise.bind(pair)(rowwise.pack(pair, []), np.ones(2, bool), [np.array(index)], [2, 3], [x], [2])[0]
+
+    np.testing.assert_array_equal(gathered(-1, 1), x[[2, 1]])
+    assert np.isnan(gathered(0, 3)).all()
