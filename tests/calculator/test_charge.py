@@ -6,6 +6,7 @@ from pathlib import Path
 
 import ase.db
 import ase.io
+import jax
 import numpy as np
 import pytest
 from ase import Atoms
@@ -97,7 +98,10 @@ def assert_follows_the_state(calculator, states):
 
 @pytest.mark.slow
 def test_a_change_of_charge_or_spin_alone_gives_a_new_result(states):
-    assert_follows_the_state(atomjit.JaxCalculator(MODEL), states)
+    calculator = atomjit.JaxCalculator(MODEL)
+    assert_follows_the_state(calculator, states)
+    with jax.enable_x64():  # the caller's mode must not change what the compiled step is given
+        assert [calculator.get_potential_energy(states[2])] == energies([states[2]])
 
 
 @pytest.mark.slow

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 from ase import Atoms
 from ase.build import bulk
@@ -5,7 +7,7 @@ from ase.neighborlist import neighbor_list
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
-from atomjit.structures.graph import estimate_edges, find_neighbours
+from atomjit.structures.graph import estimate_edges, find_neighbours, keep_edges
 from atomjit.structures.lattice import lattice_of
 from atomjit.structures.needs import NOTHING_MORE, Needs
 from atomjit.structures.padding import (
@@ -16,6 +18,7 @@ from atomjit.structures.padding import (
     network_inputs,
     padded_capacity,
 )
+from atomjit.structures.triplets import find_reverses
 from atomjit.support.errors import StructureError
 
 CUTOFF = 4.0
@@ -142,14 +145,15 @@ def test_a_padded_batch_shows_real_rows_just_the_triplets_and_slots_of_the_moved
     )
 
 
-def test_rounding_at_the_radius_leaves_no_edge_without_its_reverse():
-    for seed in range(40):
-        atoms = Atoms("H", cell=[CUTOFF / 2] * 3, pbc=True).repeat(3)
-        atoms.rotate(9.0 * seed, (1, 2, 3), rotate_cell=True)
-        atoms.positions += 0.1 * seed
-        graph = search(atoms, 0, Needs(reverse=True))
-        assert np.array_equal(graph.senders[graph.reverse], graph.receivers)
-        assert np.array_equal(graph.shifts[graph.reverse], -graph.shifts)
+def test_an_edge_whose_reverse_the_search_missed_is_dropped():
+    atoms = bulk("Si")
+    whole = search(atoms, 0, Needs(reverse=True))
+    lists = {name: getattr(whole, name)[1:] for name in ("senders", "receivers", "shifts")}
+    reverse = find_reverses(*lists.values(), lattice_of(atoms.cell.array, atoms.pbc, 2), CUTOFF)
+    graph = keep_edges(replace(whole, **lists, reverse=reverse), reverse >= 0)
+    edges = pairs(graph)
+    assert set(pairs(whole)) - set(edges) == {pairs(whole)[k] for k in (0, whole.reverse[0])}
+    assert [edges[k] for k in graph.reverse] == [(j, i, -a, -b, -c) for i, j, a, b, c in edges]
 
 
 def test_a_stretch_that_makes_room_at_the_cutoff_may_not_at_the_angle_cutoff():

@@ -41,7 +41,7 @@ class Topology(NamedTuple):
     reverse: Any = None  # [edges]; a padding edge is its own
     triplets: Any = None  # [2, triplets], sorted by the first edge; padding is the last edge twice
     triplet_rows: Any = None  # [edges + 1], where each first edge's triplets start; the last is where padding does
-    angle_cutoff: Any = None  # Å
+    angle_cutoff: Any = None  # Å; float32, as JAX would narrow a float64 or not, by the caller's mode
     neighbour_edges: Any = None  # [atoms, slots]; -1 in an empty slot
     charge: Any = None  # [structures]
     spin: Any = None  # [structures]
@@ -130,7 +130,7 @@ def _with_needs(topology: Topology, graphs: Sequence[Graph], capacity: Capacity)
         parts = [graph.triplets + start for graph, start in placed]
         triplets = np.ascontiguousarray(_filled(parts, capacity.triplets, capacity.edges - 1).T)
         rows = np.searchsorted(triplets[0, : sum(map(len, parts))], numbers).astype(np.int32)
-        topology = topology._replace(triplets=triplets, triplet_rows=rows, angle_cutoff=np.array(needs.angle_cutoff))
+        topology = topology._replace(triplets=triplets, triplet_rows=rows, angle_cutoff=np.float32(needs.angle_cutoff))
     if needs.slots:
         receivers, dense = topology.receivers[:edges], np.full((capacity.atoms, capacity.slots), -1, np.int32)
         dense[receivers, numbers[:edges] - topology.rows[receivers]] = numbers[:edges]
