@@ -165,6 +165,12 @@ def test_a_module_that_has_been_called_converts_with_its_warm_torchscript_and_ke
     assert_matches(potential, module, crystal())
 
 
+@pytest.mark.slow
+def test_celu_passes_the_check_in_float64():
+    potential = convert(Pair(lambda self, data, x: torch.celu(x, 0.1).sum(1)), dtype="float64")
+    assert max(comparison.forces for comparison in potential.report.comparisons) < 1e-12
+
+
 def test_no_grad_and_detach_stop_the_gradient_as_in_torch():
     def finish(self, data, x):
         with torch.no_grad():

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -142,6 +143,8 @@ class InFloat64(TorchDispatchMode):
         return value
 
     def run(self, func: Any, args: tuple, kwargs: dict) -> Any:
+        if func is torch.ops.aten.elu_backward.default and math.isclose(args[1] * args[3], 1, rel_tol=1e-7):
+            args = (*args[:3], 1 / args[1], *args[4:])  # torch's gradient of CELU rounds this to float32
         result = func(*args, **kwargs)
         if not _is_narrow(result):
             return result

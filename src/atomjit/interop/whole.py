@@ -1,19 +1,20 @@
 """Modules that capture records as one operator, instead of following their arithmetic."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from atomjit.kernels.spec import FlatPath, Monomial
-from atomjit.program.graph import Operator
+from atomjit.program import build
+from atomjit.program.graph import Node
 from atomjit.program.operators import FirstStructure, Polynomial, Product
 from atomjit.program.operators.equivariant import assemble_product, sum_monomials
 
 
 class Whole(torch.nn.Module):
-    operator: Operator
+    operator: Callable[..., Node]
 
     def forward(self, *inputs: Tensor) -> Tensor:
         # Capture is a torch function mode, and takes the call from here.
@@ -61,3 +62,18 @@ class OnlyStructure(Whole):
 
     def compute(self, like: functools.partial, *inputs: Tensor) -> Tensor:
         return inputs[0][0].clone()
+
+
+class ChosenProduct(Whole):
+    """x @ matrices[index], for x of [rows, k, features], without a copy of a matrix for every row."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.operator = lambda x, matrices, index, shape: build.matmul(x, build.take(matrices, index))
+
+    def compute(self, like: functools.partial, *inputs: Tensor) -> Tensor:
+        x, matrices, index = inputs
+        result = x.new_zeros(*x.shape[:2], matrices.shape[2])
+        for k, matrix in enumerate(matrices):
+            result[index == k] = x[index == k] @ matrix
+        return result

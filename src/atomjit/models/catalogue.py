@@ -4,7 +4,7 @@ import os
 import re
 from dataclasses import dataclass, replace
 
-from atomjit.models.families import CHGNET, FAIRCHEM, MACE, MATGL_2, MATTERSIM, NEQUIX, ORB, PET, SEVENNET, Family
+from atomjit.models.families import ANI, CHGNET, FAIRCHEM, MACE, MATGL_2, MATTERSIM, NEQUIX, ORB, PET, SEVENNET, Family
 
 DEFAULT_MODEL = "sevennet-0"
 NEQUIX_URL = "https://github.com/atomicarchitects/nequix/raw/9c852a9c4cce69ae5e75bc5a2cf670be21ff8c28/models/"
@@ -119,6 +119,11 @@ def _fairchem(name: str, repository: str, file: str, training_data: str) -> Name
     in_cache = f"fairchem/models--facebook--{repository}/snapshots/*/checkpoints/{file}"
     licence = "the FAIR Chemistry License"
     return NamedModel(name, FAIRCHEM, None, None, training_data, licence, citation, url, in_cache=in_cache, gate=gate)
+
+
+def _ani(kind: str, cutoff: float, elements: str, training_data: str, doi: str) -> NamedModel:
+    url = f"https://huggingface.co/roitberg-group/ani{kind}/resolve/main/ani{kind}_state_dict.pt"
+    return NamedModel(f"ani-{kind}", ANI, None, cutoff, training_data, "MIT", f"doi:{doi}", url=url, elements=elements)
 
 
 CATALOGUE = {
@@ -243,6 +248,9 @@ CATALOGUE = {
         _fairchem("uma-s-1p2p1", "UMA", "uma-s-1p2p1.pt", "OC20, OC22, OC25, ODAC, OMat24, OMC25 and OMol25"),
         _fairchem("esen-sm-conserving-all-omol", "OMol25", "esen_sm_conserving_all.pt", "OMol25"),
         _fairchem("esen-sm-conserving-all-oc25", "OC25", "esen_sm_conserve.pt", "OC25"),
+        _ani("2x", 5.1, "H, C, N, O, F, S and Cl", "ANI-2x (ωB97X/6-31G*)", "10.26434/chemrxiv.11819268.v1"),
+        _ani("1x", 5.2, "H, C, N and O", "ANI-1x (ωB97X/6-31G*)", "10.1063/1.5023802"),
+        _ani("1ccx", 5.2, "H, C, N and O", "ANI-1x, then CCSD(T)*/CBS", "10.26434/chemrxiv.6744440.v1"),
     )
 }
 

@@ -5,6 +5,7 @@ import zipfile
 from pathlib import Path
 
 from atomjit.models.families import (
+    ANI,
     CHGNET,
     FAIRCHEM,
     MACE,
@@ -106,6 +107,8 @@ def _family_of_archive(path: Path) -> Family:
         return PET
     if b"gnn_stacks" in pickled:
         return ORB
+    if b"aev_computer." in pickled:
+        return ANI
     if b"model_state_dict" in pickled:
         return SEVENNET
     raise ModelError(
