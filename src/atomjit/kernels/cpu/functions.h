@@ -25,11 +25,12 @@ BY_LANE(each_floor, floorf(a))
 
 #define ROUNDER 0x1.8p23f  // adding this rounds to a whole number, which is then in the lowest bits
 
+// 2^(n + f), with a minimax polynomial for f between -1/2 and 1/2.
 INLINE V bounded_exponential(V x) {
-  V shifted = x * 1.44269504f + (ROUNDER + 127), n = shifted - (ROUNDER + 127);  // with an exponent's bias
-  V r = x - n * 0.693359375f + n * 2.12194440e-4f;  // log 2, in two parts
-  V series = ((((r * (1 / 5040.0f) + 1 / 720.0f) * r + 1 / 120.0f) * r + 1 / 24.0f) * r + 1 / 6.0f) * r + 0.5f;
-  return ((series * r + 1) * r + 1) * (V)((Mask)shifted << 23);
+  V shifted = x * 1.44269502f + (ROUNDER + 127), n = shifted - (ROUNDER + 127);  // with an exponent's bias
+  V f = (x - n * 0.693359375f) * 1.44269502f + n * 3.06131866e-4f;                // so that no digit is lost
+  V series = (((f * 0.00132647272f + 0.00967151281f) * f + 0.0555073374f) * f + 0.240222421f) * f + 0.693146978f;
+  return (series * f + 1) * (V)((Mask)shifted << 23);
 }
 
 INLINE V exponential(V x) { return choose(x < -87, (V){0}, choose(x > 88, SPLAT(INFINITY), bounded_exponential(x))); }

@@ -23,7 +23,7 @@ from atomjit.program.passes.simplify import fill_of
 # Recomputing a product with a matrix this deep costs more than keeping it. An edge's is kept less readily, for memory.
 _KEPT_DEPTH_FOR_ATOMS, _KEPT_DEPTH = 32, 128
 # A later kernel computes a line again, instead of reading it, up to this many operations on vectors or on numbers.
-_REPEATED_VECTORS, _REPEATED_NUMBERS = 8, 400
+_REPEATED_VECTORS, _REPEATED_NUMBERS = 8, 150
 
 
 def _is_matrix(node: Node) -> bool:
@@ -126,7 +126,8 @@ class _Grouping:
         return before + (node.shape[1] > 1) * (4 if isinstance(node.op, Tabulated) else 1)
 
     def is_repeated(self, node: Node) -> bool:
-        if isinstance(node.op, Slice | Concat | Broadcast):
+        of_numbers = isinstance(node.op, Concat) and any(x.shape[1] == 1 for x in node.inputs)
+        if isinstance(node.op, Slice | Concat | Broadcast) and not of_numbers:
             return True
         if self.cost[node] > _REPEATED_VECTORS:
             return False
