@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from atomjit.kernels.adjoint import Pair
+from atomjit.kernels.cpu.places import padded
 from atomjit.kernels.cpu.rowwise_source import LINKS, driver, generate, matrix_slot
-from atomjit.kernels.cpu.schedule import padded
 from atomjit.kernels.cpu.toolchain import call, register, vectors_for
 from atomjit.kernels.routine import Coefficient, Entry, Fixed, Interval, Linear, Piece
 from atomjit.kernels.spec import Array

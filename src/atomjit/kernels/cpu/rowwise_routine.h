@@ -6,6 +6,8 @@ void (*move_each)(const Tile*, Place to, Place from, int width, int add);
 void (*multiply_each)(const Tile*, int each, int depth, int width, const Place* from, const real* matrices, int chosen_by,
                       const Place* to);
 
+// Keeps GCC from giving each offset from a pointer a register of its own, or copying its loads out of the loop.
+#define OPAQUE(pointer) __asm__ volatile("" : "+r"(pointer))
 #define ROLLED _Pragma("GCC unroll 1")
 #define OPEN_TILE const long rows = t->rows; real *scratch = t->scratch, *numbers = t->numbers;
 

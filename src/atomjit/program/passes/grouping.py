@@ -21,7 +21,7 @@ from atomjit.program.passes.lines import ROWS
 from atomjit.program.passes.simplify import fill_of
 
 # Recomputing a product with a matrix this deep costs more than keeping it. An edge's is kept less readily, for memory.
-_KEPT_DEPTH_FOR_ATOMS, _KEPT_DEPTH = 32, 128
+_KEPT_DEPTH_FOR_ATOMS, _KEPT_DEPTH = 32, 64
 # A later kernel computes a line again, instead of reading it, up to this many operations on vectors or on numbers.
 _REPEATED_VECTORS, _REPEATED_NUMBERS = 8, 150
 
