@@ -30,12 +30,13 @@ def _stacked(tensors: list[Tensor]) -> Tensor:
 
 
 class _Member(torch.nn.Module):
-    """One of the ensemble, from its network for each element."""
+    """One of the ensemble, from its network for each element. `order` is that of the features it is given."""
 
-    def __init__(self, networks: list[Any]) -> None:
+    def __init__(self, networks: list[Any], order: Tensor) -> None:
         super().__init__()
         depths = list(zip(*(network.layers for network in networks), strict=True))
         self.weights = torch.nn.ParameterList(_stacked([layer.weight.T for layer in layers]) for layers in depths)
+        self.weights[0].data[:, : len(order)] = self.weights[0].data[:, order]
         self.biases = torch.nn.ParameterList(_stacked([layer.bias for layer in layers]) for layers in depths)
         self.readout = torch.nn.Parameter(_stacked([network.final_layer.weight[0] for network in networks]))
         self.offset = torch.nn.Parameter(torch.cat([network.final_layer.bias.detach() for network in networks]))
@@ -55,8 +56,11 @@ class Ani(torch.nn.Module):
         self.species = torch.nn.Buffer(species_table([atomic_numbers[symbol] for symbol in model.symbols]))
         self.pairs = torch.nn.Buffer(model.aev_computer.triu_index)
         self.self_energies = torch.nn.Buffer(model.energy_shifter.self_energies * Hartree)
+        # The angular terms go by section and then by distance, so that each section's are one vector.
+        order, start = torch.arange(model.aev_computer.out_dim), model.aev_computer.radial_len
+        order[start:] = order[start:].view(-1, len(self.angular.shifts), len(self.angular.sections)).mT.flatten()
         members = getattr(model.neural_networks, "members", [model.neural_networks])
-        self.members = torch.nn.ModuleList(_Member([one[symbol] for symbol in model.symbols]) for one in members)
+        self.members = torch.nn.ModuleList(_Member([one[symbol] for symbol in model.symbols], order) for one in members)
 
     def forward(self, data: Any) -> Tensor:
         species = self.species[data.z]
@@ -70,9 +74,12 @@ class Ani(torch.nn.Module):
         (senders, receivers), (first, second), angular = data.edge_index, data.triplet_index, self.angular
         lengths, neighbours, kinds = data.edge_vec.norm(dim=1, keepdim=True), species[senders], len(self.pairs)
         directions, envelope = data.edge_vec / lengths, angular.cutoff_fn(lengths, angular.cutoff)
-        angles = angular.compute_cos_angles((directions[first] * directions[second]).sum(1, keepdim=True))
-        angles = angles * (envelope[first] * envelope[second] / 2)  # each angle comes in both orders
-        terms = (angular.compute_radial(lengths[first], lengths[second])[:, :, None] * angles[:, None]).flatten(1)
+        # torchani's function of the angle, with the cosine of a difference expanded to spare an arccos.
+        cosine = 0.95 * (directions[first] * directions[second]).sum(1, keepdim=True)
+        shifted = cosine * angular.sections.cos() + (1 - cosine**2).sqrt() * angular.sections.sin()
+        # It has a factor of 2, which here comes from meeting each angle in both orders.
+        angles = ((1 + shifted) / 2) ** angular.zeta * (envelope[first] * envelope[second])
+        terms = (angles[:, :, None] * angular.compute_radial(lengths[first], lengths[second])[:, None]).flatten(1)
 
         def summed(rows: Tensor, atoms: Tensor, slots: Tensor, count: int) -> Tensor:
             # The remainder changes nothing, but proves that a row stays with its atom.
