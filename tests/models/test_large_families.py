@@ -93,6 +93,23 @@ def orb_to_refuse(name, path):
     return path
 
 
+def tune_and_wrap(path):
+    """As PET's users fine-tune it, and as its authors publish it: inside a model of its error."""
+    import torch
+    from metatrain.llpr.model import LLPRUncertaintyModel
+    from metatrain.pet.modules.finetuning import apply_finetuning_strategy
+    from metatrain.utils.io import load_model
+
+    torch.manual_seed(0)
+    strategy = {"method": "lora", "config": {}, "inherit_heads": {}}
+    model = apply_finetuning_strategy(load_model(path), strategy)
+    wrapper = LLPRUncertaintyModel({"num_ensemble_members": {}}, model.dataset_info)
+    wrapper.set_wrapped_model(model)
+    checkpoint = wrapper.get_checkpoint()
+    checkpoint["wrapped_model_checkpoint"]["best_model_state_dict"]["finetune_config"] = strategy
+    torch.save(checkpoint, path)
+
+
 def prepare(family, folder):
     """Export each variant, and keep its authors' results and the reasons for refusals."""
     write, adapter = import_module(f"checkpoints.{family}").write, import_module(f"atomjit.models.{family}")
@@ -100,6 +117,8 @@ def prepare(family, folder):
     for name, (own, head, settings) in VARIANTS.items():
         if own == family:
             path = write(folder, True, **settings)
+            if name == "pet-solver":
+                tune_and_wrap(path)
             assert family_of(path) == FAMILIES[family]
             program = checked_program(FAMILIES[family], path, name, head)
             # Loading compiles a step for each size of probe, which the test of every family already pays for.

@@ -118,11 +118,13 @@ def _attention(data: Any, weights: Tensor, kept: Tensor) -> _Attend:
     def attend(block: Any, nodes: Tensor, edges: Tensor) -> tuple[Tensor, Tensor]:
         logits = torch.where(kept, weights.clamp(min=block.epsilon).log(), _UNSEEN)
         logits = torch.nn.functional.pad(torch.where(data.neighbour_mask, logits[slots], _UNSEEN), (1, 0))
-        tokens = torch.cat([block.input_linear(nodes)[:, None], block.input_linear(edges)[slots]], dim=1)
-        queries, keys, values = tokens.unflatten(2, (3, block.num_heads, block.head_dim)).permute(2, 0, 3, 1, 4)
-        scores = queries @ keys.mT / (block.head_dim**0.5 * block.temperature) + logits[:, None, None]
+        queries, keys, values = (
+            torch.cat([centre[:, None], around[slots]], dim=1).unflatten(2, (block.num_heads, -1)).transpose(1, 2)
+            for centre, around in zip(*(block.input_linear(x).chunk(3, dim=1) for x in (nodes, edges)), strict=True)
+        )
+        scores = queries / (block.head_dim**0.5 * block.temperature) @ keys.mT + logits[:, None, None]
         mixed = (scores.softmax(dim=3) @ values).transpose(1, 2).flatten(2)
-        return block.output_linear(mixed[:, 0]), block.output_linear(mixed[:, 1:][data.edge_index[1], data.edge_slot])
+        return block.output_linear(mixed[:, 0]), block.output_linear(mixed[data.edge_index[1], data.edge_slot + 1])
 
     return attend
 
