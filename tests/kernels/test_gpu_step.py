@@ -17,7 +17,8 @@ from atomjit.kernels.table import Accuracy
 from atomjit.potential import network
 from atomjit.potential.potential import engine_of
 from atomjit.potential.step import make_step
-from atomjit.program.plan import Fusion, optimise
+from atomjit.program.optimise import optimise
+from atomjit.program.plan import Fusion
 from atomjit.structures.lattice import volume_of
 from atomjit.structures.padding import Capacity, build_topology
 

@@ -17,8 +17,9 @@ from atomjit.program import build
 from atomjit.program import operators as ops
 from atomjit.program.evaluate import JAX, evaluate
 from atomjit.program.graph import ATOMS, Counts
+from atomjit.program.optimise import optimise
 from atomjit.program.passes.elements import species_node
-from atomjit.program.plan import Fusion, optimise
+from atomjit.program.plan import Fusion
 from atomjit.program.program import Program
 from atomjit.structures.padding import Topology
 

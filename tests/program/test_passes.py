@@ -15,12 +15,13 @@ from atomjit.program.domains import Reads
 from atomjit.program.evaluate import NUMPY, evaluate
 from atomjit.program.graph import ATOMS, FLOAT, Counts, Formula, ordered, resolve
 from atomjit.program.listing import verify
+from atomjit.program.optimise import optimise
 from atomjit.program.passes.elements import split_offsets, tabulate_elements
 from atomjit.program.passes.hoisting import hoist
 from atomjit.program.passes.layout import choose_layouts
 from atomjit.program.passes.lines import into_lines
 from atomjit.program.passes.simplify import simplify
-from atomjit.program.plan import Fusion, optimise
+from atomjit.program.plan import Fusion
 from atomjit.program.storage import load_program
 
 WIDTH = 12

@@ -14,7 +14,7 @@ from atomjit.potential.executables import code_version, machine_key
 from atomjit.potential.network import Network
 from atomjit.potential.report import Comparison, Report, compare_with_probes, describe, probe_results
 from atomjit.potential.settings import Settings
-from atomjit.program.plan import Fusion, Plan, as_captured, optimise, printing_passes
+from atomjit.program.plan import Fusion, Plan, as_captured, printing_passes
 from atomjit.program.program import Program
 from atomjit.structures.result import Result
 from atomjit.support.cache import cached, digest
@@ -25,10 +25,16 @@ _TIGHTER = 1e-6
 
 def planned(program: Program, key: str | None, fusion: Fusion) -> Plan:
     """`key` names the program in the cache on disk. With None, nothing is kept."""
-    if key is None or printing_passes():
+
+    def plan() -> Plan:
+        from atomjit.program.optimise import optimise  # a warm start needs none of the passes
+
         return optimise(program, fusion)
+
+    if key is None or printing_passes():
+        return plan()
     name = digest(key, code_version(), repr(fusion))
-    return pickle.loads(cached("plans", name, lambda: pickle.dumps(optimise(program, fusion))))
+    return pickle.loads(cached("plans", name, lambda: pickle.dumps(plan())))
 
 
 def _fusions(settings: Settings, by_pair: bool) -> list[Fusion]:

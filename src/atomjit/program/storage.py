@@ -101,6 +101,12 @@ def _stored(record: Any) -> dict[str, Any]:
 
 
 def _encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
+    if isinstance(value, (int, str, float)):
+        return value
+    if isinstance(value, (tuple, list)):
+        return [_encode(item, arrays) for item in value]
+    if isinstance(value, Formula):  # by far the commonest record
+        return {"formula": {"terms": value.terms}}
     if isinstance(value, np.ndarray):
         with np.errstate(over="ignore"):
             halve = value.dtype == np.float64 and np.array_equal(value.astype(np.float32), value)
@@ -112,8 +118,6 @@ def _encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
         return {tag: {name: _encode(item, arrays) for name, item in _stored(value).items()}}
     if isinstance(value, dict):
         return {"map": {name: _encode(item, arrays) for name, item in value.items()}}
-    if isinstance(value, tuple | list):
-        return [_encode(item, arrays) for item in value]
     return value
 
 
