@@ -12,7 +12,7 @@ from typing import NamedTuple
 from atomjit.interop import faults
 from atomjit.interop.faults import Missing, Place
 from atomjit.interop.lowering.indexing import neutral
-from atomjit.interop.lowering.registry import UnsupportedError
+from atomjit.interop.lowering.registry import UnsupportedError, unwrapped
 from atomjit.interop.selection import Coordinate, Selected, Selections
 from atomjit.program import build
 from atomjit.program import operators as ops
@@ -56,12 +56,6 @@ def with_masks(output: Node, selections: Selections, places: dict[Node, Place]) 
 def _require(condition: object) -> None:
     if not condition:
         raise UnsupportedError
-
-
-def _moved(node: Node) -> Node:
-    while isinstance(node.op, ops.Reshape | ops.Cast):
-        node = node.inputs[0]
-    return node
 
 
 class _Masker:
@@ -196,7 +190,7 @@ class _Masker:
 
     def picks_in_place(self, index: Node, x: Node, axis: int) -> bool:
         """Whether the index is a selection among x's own rows."""
-        match _moved(index):
+        match unwrapped(index):
             case Node(Selected(), (mask,)) if mask.shape == (x.shape[axis],):
                 if mask in self.rows:
                     self.line_up(mask, x)

@@ -71,7 +71,7 @@ class Selections:
             what = node.op.form() if isinstance(node.op, Constant) else node.op.identity()
             if isinstance(node.op, StopGradient):
                 self._numbers[node] = inputs[0]
-            elif isinstance(node.op, Reshape) and node.shape == (source := bare(node)).shape:
+            elif isinstance(node.op, Reshape) and node.shape == (source := _unshaped(node)).shape:
                 self._numbers[node] = self._numbers[source]
             else:
                 key = what, inputs, node.shape, node.dtype
@@ -79,7 +79,7 @@ class Selections:
         return self._numbers[output]
 
 
-def bare(node: Node) -> Node:
+def _unshaped(node: Node) -> Node:
     while isinstance(node.op, Reshape):
         node = node.inputs[0]
     return node

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from atomjit.interop.lowering.registry import Out, lowers, operand
+from atomjit.interop.lowering.registry import Out, lowers, operand, unwrapped
 from atomjit.program import build
 from atomjit.program.evaluate import value_of
 from atomjit.program.graph import Node, ordered
@@ -26,12 +26,6 @@ def _bincount(out: Out, x: Node, weights: Node | None = None, minlength: int = 0
     return build.scatter("add", build.full(out.shape, 0, out.dtype), x, rows)
 
 
-def _bare(node: Node) -> Node:
-    while isinstance(node.op, Reshape | Cast):
-        node = node.inputs[0]
-    return node
-
-
 def _fill(node: Node) -> float | None:
     while isinstance(node.op, Reshape | Cast | Broadcast):
         node = node.inputs[0]
@@ -40,20 +34,20 @@ def _fill(node: Node) -> float | None:
 
 def _is_sorted(index: Node) -> bool:
     """Atoms come by structure, and edges by receiver."""
-    match _bare(index):
+    match unwrapped(index):
         case Node(Input("batch")) | Node(Slice(0, 1), (Node(Input("edge_index")),)):
             return True
-        case Node(Take(0), (Node(Input("batch")), ends)):
-            return isinstance((row := _bare(ends)).op, Slice) and row.inputs[0].op == Input("edge_index")
+        case Node(Take(0), (Node(Input("batch")), ends)) if (row := unwrapped(ends)).inputs:
+            return row.op in (Slice(0, 0, 1), Slice(0, 1, 1)) and row.inputs[0].op == Input("edge_index")
     return False
 
 
 def is_tally(counts: Node) -> bool:
     """Whether these are the atoms or edges in each structure, or the edges that each atom receives."""
-    match _bare(counts):
+    match unwrapped(counts):
         case Node(Scatter("add"), (start, index, ones), shape):
             return _fill(start) == 0 and _fill(ones) == 1 and set(shape[1:]) <= {1} and _is_sorted(index)
-    return is_ptr_difference(_bare(counts))
+    return is_ptr_difference(unwrapped(counts))
 
 
 @lowers("repeat_interleave.Tensor")
@@ -61,6 +55,6 @@ def _owners(out: Out, counts: Node, output_size: int | None = None) -> Node:
     """Gives back the index that was counted. That stays right where padding breaks up the runs."""
     if not counts.sources:
         return build.constant(np.repeat(np.arange(*counts.shape, dtype=out.dtype), value_of(counts)))
-    if is_ptr_difference(_bare(counts)):
+    if is_ptr_difference(unwrapped(counts)):
         return build.cast(Input("batch")(shape=out.shape, dtype="int64"), out.dtype)
-    return build.cast(_bare(counts).inputs[1], out.dtype)
+    return build.cast(unwrapped(counts).inputs[1], out.dtype)

@@ -11,6 +11,7 @@ import torch
 
 from atomjit.program import build
 from atomjit.program.graph import FLOAT, Node
+from atomjit.program.operators import Cast, Reshape
 
 LOWERINGS: dict[str, Callable[..., Any]] = {}
 
@@ -54,3 +55,10 @@ def axes_of(x: Node, dims: int | Sequence[int] | None) -> tuple[int, ...]:
 
 def at_least_1d(x: Node) -> Node:
     return build.reshape(x, x.shape or (1,))
+
+
+def unwrapped(node: Node) -> Node:
+    """What an index or a count was before any change of shape or dtype."""
+    while isinstance(node.op, Reshape | Cast):
+        node = node.inputs[0]
+    return node
