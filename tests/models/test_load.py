@@ -83,6 +83,13 @@ def test_models_lists_every_name_with_its_credit(capsys):
     assert restricted == {"omat", "matpes", "mh", "off23"}
 
 
+def test_models_lists_one_family(capsys):
+    assert main(["models", "MatGL"]) == 0
+    assert capsys.readouterr().out.startswith("tensornet-matpes-pbe\n  set up    atomjit install matgl\n")
+    assert main(["models", "nothing"]) == 1
+    assert "No model's name or family contains 'nothing'" in capsys.readouterr().err
+
+
 def test_the_calculator_takes_a_head(sevennet):
     assert (
         JaxCalculator("7net-mf-0", head="R2SCAN").potential.fingerprint

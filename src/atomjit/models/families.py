@@ -78,13 +78,12 @@ FAIRCHEM = Family(
         **_TORCH,
         "e3nn": ">=0.5",
         "setuptools": "<81",
-        **_any("ase-db-backends backoff clusterscope huggingface-hub hydra-core monty numba orjson submitit"),
-        **_any("torchtnt wandb websockets"),
+        **_any("backoff huggingface-hub hydra-core monty orjson pyre-extensions submitit torchtnt wandb"),
     },
     "fairchem-core",
     (".pt",),
     runs_code=True,
-    bare=("fairchem-core",),
+    bare=("fairchem-core", "torchtnt"),
 )
 ANI = Family(
     "ani",

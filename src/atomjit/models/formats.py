@@ -21,7 +21,7 @@ from atomjit.models.families import (
 )
 from atomjit.support.errors import ModelError
 
-_KNOWN = "a Nequix .nqx or .pt, a SevenNet .pth, a MACE .model, a NequIP .nequip.zip or an .atomjit export"
+_KNOWN = "a checkpoint of a family that 'atomjit install --help' lists, or an .atomjit export"
 
 
 def family_of(path: Path) -> Family | None:

@@ -33,9 +33,9 @@ def load(
     """Load a published model by name, a checkpoint, or an export.
 
     Args:
-        model: a name from `atomjit models`, or the path of a Nequix `.nqx` or `.pt`, a SevenNet `.pth`, a MACE
-            `.model`, a NequIP `.nequip.zip` or an `.atomjit` file. MACE's and NequIP's files run code: load only
-            those that you trust.
+        model: a name from `atomjit models`, or the path of a checkpoint or an `.atomjit` file. The checkpoints of MACE
+            (`.model`), NequIP (`.nequip.zip`), PET (`.ckpt`) and fairchem (`.pt`) run code: load only files with
+            those suffixes that you trust.
         head: which head or modality to use, for a checkpoint that has several.
         dtype: "float32" or "float64".
         kernel: "auto", "fused" (or an error) or "xla".
