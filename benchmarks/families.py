@@ -45,7 +45,7 @@ ROWS = {
     "orb": Row("Orb v3", '`load("orb-v3-conservative-inf-omat")`'),
     "pet": Row("PET-MAD 1.0", '`load("pet-mad-s-1.0.2")`'),
     "uma": Row("UMA-S", '`load("uma-s-1p1", head="omat")`'),
-    "ani": Row("ANI-2x", '`load("ani-2x")`'),
+    "ani": Row("ANI-2x", '`load("ani-2x")`', "ani-2x"),
     "allegro": Row("Allegro", '`load("my.nequip.zip")`'),
     "nequip": Row("NequIP", '`load("my.nequip.zip")`'),
     "mace": Row("MACE-MPA-0", '`load("mace-mpa-0")`'),
@@ -80,7 +80,7 @@ def step_ms(*sides):
 
 def measure_row(name):
     subject = ROWS[name].subject or name
-    organic = subject == "ani"
+    organic = name == "ani"
     atoms = water() if organic else diamond("Si", ROWS[name].repeat)
     with (
         tempfile.TemporaryDirectory() as folder,

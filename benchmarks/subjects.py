@@ -49,6 +49,7 @@ SUBJECTS = {
     "pet": Subject("pet", "pet"),
     "uma": Subject("fairchem", "fairchem", "omat"),
     "ani": Subject("ani", "ani"),
+    "ani-2x": Subject("ani", "ani-2x"),
     "allegro": Subject("nequip", "allegro"),
     "mace": Subject("mace", "mace-mpa-0.model"),
     "nequip": Subject("nequip", "nequip-small.nequip.zip"),
@@ -134,7 +135,7 @@ class Worker:
         """Returns what `load` is to be given."""
         from atomjit.models.catalogue import CATALOGUE
 
-        subject, folder, writer = SUBJECTS[name], Path(folder), None
+        subject, folder = SUBJECTS[name], Path(folder)
         if subject.family is None:
             networks = import_module("networks")
             self.calculator = networks.ModuleCalculator(*networks.build(subject.source, small))
@@ -142,12 +143,12 @@ class Worker:
         if subject.source in CATALOGUE:
             path = Path(contenders.checkpoint_of(subject.source))
         elif subject.source.isidentifier():
-            writer = import_module(f"checkpoints.{subject.source}")
-            path = writer.write(folder, small, **subject.settings)
+            path = import_module(f"checkpoints.{subject.source}").write(folder, small, **subject.settings)
         else:
             path = import_module("architectures").save(subject.source, folder)
-        if hasattr(writer, "calculator"):
-            self.calculator = writer.calculator(path, subject.head)
+        # In float32, as users run them. An adapter's own calculator may be in float64.
+        if subject.family == "ani":
+            self.calculator = import_module("checkpoints.ani").calculator(path, subject.head)
         elif subject.family in ("mace", "nequip", "nequix", "sevennet"):
             self.calculator = contenders.authors_calculator(path, subject.head)
         else:

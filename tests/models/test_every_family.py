@@ -19,8 +19,8 @@ from atomjit.support.errors import StructureError
 
 pytestmark = pytest.mark.slow
 
-# The e3nn convolutions are held to more, in calculator/test_pitfalls.py and test_families.py.
-NAMES = [name for name in SUBJECTS if name not in ("mace", "nequip", "nequix", "sevennet")]
+# The e3nn convolutions are held to more, in calculator/test_pitfalls.py and test_families.py. ANI-2x is a download.
+NAMES = [name for name in SUBJECTS if name not in ("ani-2x", "mace", "nequip", "nequix", "sevennet")]
 LEARN_ROTATIONS = {"orb", "pet"}
 READ_THE_WHOLE_STRUCTURE = {"orb", "uma"}  # a mean over the atoms; experts chosen by composition
 # Force errors in eV/Å. In a release of matgl that misreads TensorNet's weights, its error is ten times as large.
