@@ -59,7 +59,7 @@ ROWS = {
     "gated-1000": Row("Gated, 1,000 atoms", "The same", "gated", 5),
 }
 # Trained on PBE across the periodic table, and with weights that need no download: each with its head.
-PLOTTED = dict.fromkeys(["tensornet-matpes-pbe", "chgnet-0.3.0", "nequix-mp-1", "nequix-oam-1"])
+PLOTTED = dict.fromkeys(["tensornet-matpes-pbe", "chgnet-0.3.0", "chgnet-0.2.0", "nequix-mp-1", "nequix-oam-1"])
 PLOTTED |= dict.fromkeys(["sevennet-0", "sevennet-0_22may2024", "sevennet-l3i5"]) | {"sevennet-mf-0": "PBE"}
 
 

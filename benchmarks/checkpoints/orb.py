@@ -18,7 +18,7 @@ def write(folder: Path, small: bool, molecules: bool = False) -> Path:
         for name, weight in model.named_parameters():
             if name.endswith("layer_norm.weight"):
                 weight.uniform_(0.5, 1.5)
-        model.heads["energy"].mlp[-2].weight *= 50 if small else 6  # for forces of about 1 eV/Å
+        model.heads["energy"].mlp[-2].weight *= 15 if small else 6  # for forces of about 1 eV/Å
     path = folder / f"orb-random{'-omol' * molecules}.ckpt"
     torch.save(model.state_dict(), path)
     return path
