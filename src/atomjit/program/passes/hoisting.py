@@ -1,5 +1,7 @@
 """Do less for each edge: move work on lines to the atoms, and look functions of the distance up in tables."""
 
+import numpy as np
+
 from atomjit.program import build
 from atomjit.program.domains import Reads
 from atomjit.program.evaluate import value_of
@@ -14,7 +16,7 @@ _CHEAP = {"add", "subtract", "multiply", "divide", "where"}
 
 
 def hoist(output: Node) -> Node:
-    return rewrite(output, _gather_of_a_gather, _before_gather, _through_a_sum, _of_a_table)
+    return rewrite(output, _gather_of_a_gather, _before_gather, _two_matrices, _through_a_sum, _of_a_table)
 
 
 def _gathered(node: Node) -> tuple[Node, Node] | None:
@@ -46,13 +48,24 @@ def _before_gather(node: Node) -> Node | None:
     return build.take(node.op(*sources, shape=(length, node.shape[1])), index)
 
 
+def _two_matrices(node: Node) -> Node | None:
+    """They become one where the first widens its line."""
+    match node:
+        case Node(Linear(second), (Node(Linear(first), (x,)),)) if x.shape[1] < first.shape[2]:
+            return Linear(first @ second)(x)
+    return None
+
+
 def _through_a_sum(node: Node) -> Node | None:
-    """A matrix on its way to the atoms passes sums, and products with plain numbers."""
+    """On its way to the atoms or to another matrix, a matrix passes sums, and products with plain numbers."""
 
     def moved(x: Node) -> Node | None:
+        assert isinstance(node.op, Linear)
+        if not x.sources:
+            return build.constant(np.broadcast_to(value_of(x), (1, node.inputs[0].shape[1])) @ node.op.matrices[0])
         if x.shape != node.inputs[0].shape:
             return None
-        return _before_gather(node.op(x)) or _through_a_sum(node.op(x))
+        return _before_gather(product := node.op(x)) or _two_matrices(product) or _through_a_sum(product)
 
     match node:
         case Node(Linear(), (Node(Elementwise("add" | "subtract") as op, (a, b)),)):
@@ -60,7 +73,7 @@ def _through_a_sum(node: Node) -> Node | None:
             return first and second and op(first, second)
         case Node(Linear(), (Node(Elementwise("multiply") as op, inputs),)):
             number, vector = sorted(inputs, key=lambda x: x.shape[1:] or (1,))
-            found = moved(vector) if number.shape[1:] in ((), (1,)) else None
+            found = moved(vector) if vector.sources and number.shape[1:] in ((), (1,)) else None
             return found and op(number, found)
     return None
 
