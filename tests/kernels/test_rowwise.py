@@ -16,7 +16,7 @@ from atomjit.potential.precision import with_jax_defaults
 from atomjit.program import build
 from atomjit.program import operators as ops
 from atomjit.program.evaluate import JAX, evaluate
-from atomjit.program.graph import ATOMS, Counts
+from atomjit.program.graph import ATOMS, Counts, Formula
 from atomjit.program.optimise import optimise
 from atomjit.program.passes.elements import species_node
 from atomjit.program.plan import Fusion
@@ -80,6 +80,17 @@ def test_polynomials_and_matrices_by_element_match_xla():
     assert_kernels_match_xla(build.reshape(build.reduce("sum", y, (1, 2)), (ATOMS,)))
 
 
+def test_a_deep_product_whose_input_has_empty_blocks_matches_xla():
+    """As with descriptors, each edge adds into the block of its sender's element."""
+    random, blocks = np.random.default_rng(0), 24
+    slots = build.take(build.constant(np.array([1, 2, 19])), build.take(species_node(NUMBERS), ENDS[0]))
+    index = build.apply("add", build.apply("multiply", ENDS[1], blocks), build.apply("remainder", slots, blocks))
+    terms = build.matmul(VECTORS, build.constant(random.normal(size=(3, 24)) / 9))
+    sums = build.scatter("add", build.full((Formula(((blocks, (1, 0, 0)),)), 24), 0.0), index, terms)
+    hidden = build.matmul(build.reshape(sums, (ATOMS, 24 * blocks)), build.constant(random.normal(size=(576, 20)) / 9))
+    assert_kernels_match_xla(build.reshape(build.reduce("sum", build.apply("tanh", hidden), (1,)), (ATOMS,)))
+
+
 def test_functions_are_accurate_relative_to_their_values():
     small = np.geomspace(1e-12, 80, 3200) * ([1, -1] * 1600)
     cases = {
@@ -87,6 +98,7 @@ def test_functions_are_accurate_relative_to_their_values():
         "erf": (scipy.special.erf, small),
         "sigmoid": (scipy.special.expit, small),
         "exp": (np.exp, small),
+        "expm1": (np.expm1, small),
         "sin": (np.sin, small / 27),
         "log": (np.log, np.geomspace(1e-30, 1e30, 3200)),
         "log1p": (np.log1p, np.where(small < 0, small / 81, small**3)),
@@ -96,8 +108,10 @@ def test_functions_are_accurate_relative_to_their_values():
     writes = tuple(Write(len(cases) + k, k, OWN, 0) for k in range(len(cases)))
     pair = differentiate(Routine(tuple(steps), writes, (32 * len(cases),), (32,) * len(cases), 1), [False], 1)
     xs = [x.astype(np.float32).reshape(100, 32) for _, x in cases.values()]
-    xs[0][0, 0] = xs[2][0, 0] = xs[3][0, 0] = xs[5][0, 0] = np.nan
-    results = rowwise.bind(pair)(rowwise.pack(pair, []), np.ones(100, bool), [], [100], [np.hstack(xs)], [100] * 7)
+    xs[0][0, 0] = xs[2][0, 0] = xs[3][0, 0] = xs[6][0, 0] = np.nan
+    results = rowwise.bind(pair)(
+        rowwise.pack(pair, []), np.ones(100, bool), [], [100], [np.hstack(xs)], [100] * len(cases)
+    )
     for (name, (function, _)), x, found in zip(cases.items(), xs, results, strict=True):
         np.testing.assert_allclose(found, function(x.astype(float)), rtol=6e-7, err_msg=name)
 

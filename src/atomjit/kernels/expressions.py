@@ -78,7 +78,7 @@ FUNCTIONS = {
     "sigmoid": Function("sigmoid({})", lambda g, y, a: (g * (y * (_ONE - y)),)),
     "tanh": Function("hyperbolic_tangent({})", lambda g, y, a: (g * (_ONE - y * y),)),
     "exp": Function("exponential({})", lambda g, y, a: (g * y,)),
-    "expm1": Function("each_expm1({0}, {0})", lambda g, y, a: (g * (y + _ONE),)),
+    "expm1": Function("exponential_less_one({})", lambda g, y, a: (g * (y + _ONE),)),
     "log": Function("logarithm({})", lambda g, y, a: (g / a,)),
     "log1p": Function("logarithm_of_one_plus({})", lambda g, y, a: (g / (a + _ONE),)),
     # For a fixed exponent that is not a whole number.

@@ -17,12 +17,11 @@ from atomjit.models.torch_file import read_torch_data
 from atomjit.support.errors import ModelError
 
 _SYMBOLS = {"ani1x": SYMBOLS_1X, "ani2x": SYMBOLS_2X}
-_PANEL = 32  # the per-atom kernel takes matrices whose sides are multiples of this
 
 
 def _stacked(tensors: list[Tensor]) -> Tensor:
     """One for each element, filled out with zeros. A unit that is added so has the value CELU(0), which is 0."""
-    shape = [-(-max(sides) // _PANEL) * _PANEL for sides in zip(*(tensor.shape for tensor in tensors), strict=True)]
+    shape = [max(sides) for sides in zip(*(tensor.shape for tensor in tensors), strict=True)]
     stack = tensors[0].new_zeros(len(tensors), *shape)
     for row, tensor in zip(stack, tensors, strict=True):
         row[tuple(map(slice, tensor.shape))] = tensor.detach()
@@ -36,7 +35,7 @@ class _Member(torch.nn.Module):
         super().__init__()
         depths = list(zip(*(network.layers for network in networks), strict=True))
         self.weights = torch.nn.ParameterList(_stacked([layer.weight.T for layer in layers]) for layers in depths)
-        self.weights[0].data[:, : len(order)] = self.weights[0].data[:, order]
+        self.weights[0].data = self.weights[0].data[:, order]
         self.biases = torch.nn.ParameterList(_stacked([layer.bias for layer in layers]) for layers in depths)
         self.readout = torch.nn.Parameter(_stacked([network.final_layer.weight[0] for network in networks]))
         self.offset = torch.nn.Parameter(torch.cat([network.final_layer.bias.detach() for network in networks]))
@@ -64,8 +63,7 @@ class Ani(torch.nn.Module):
 
     def forward(self, data: Any) -> Tensor:
         species = self.species[data.z]
-        features = self._descriptors(data, species)
-        features = torch.nn.functional.pad(features, (0, -features.shape[1] % _PANEL))[:, None]
+        features = self._descriptors(data, species)[:, None]
         total = sum(member(features, species) for member in self.members)
         # Added last, where they can stay in float64: they reach thousands of eV.
         return total * (Hartree / len(self.members)) + self.self_energies[species]

@@ -20,7 +20,6 @@ INLINE V clipped(V x, real bound) {
 BY_LANE(each_arccos, acosf(a))
 BY_LANE(each_arcsin, asinf(a))
 BY_LANE(each_arctan2, atan2f(a, b))
-BY_LANE(each_expm1, expm1f(a))
 BY_LANE(each_floor, floorf(a))
 
 #define ROUNDER 0x1.8p23f  // adding this rounds to a whole number, which is then in the lowest bits
@@ -34,6 +33,11 @@ INLINE V bounded_exponential(V x) {
 }
 
 INLINE V exponential(V x) { return choose(x < -87, (V){0}, choose(x > 88, SPLAT(INFINITY), bounded_exponential(x))); }
+
+INLINE V exponential_less_one(V x) {
+  V series = ((((x * (1 / 5040.0f) + 1 / 720.0f) * x + 1 / 120.0f) * x + 1 / 24.0f) * x + 1 / 6.0f) * x + 0.5f;
+  return choose(magnitude(x) < 0.35f, (series * x + 1) * x, exponential(x) - 1);
+}
 
 INLINE V sigmoid(V x) { return 1 / (1 + bounded_exponential(clipped(-x, 80))); }
 

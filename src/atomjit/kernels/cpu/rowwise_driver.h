@@ -24,6 +24,16 @@ void move_each(const Tile* t, Place to, Place from, int width, int add) {
   else for (long i = 0; i < t->rows; i++) *address(t, to, i) = *address(t, from, i);
 }
 
+INLINE int any_in_block(real* const* from, long first, long last, int k) {
+  for (long r = first; r < last; r++) {
+    Mask found = AT(from[r] + k) != 0;
+    int any = 0;
+    for (int n = 0; n < LANES; n++) any |= found[n];
+    if (any) return 1;
+  }
+  return 0;
+}
+
 // Multiplies `each` vectors of every row by a matrix. Rows of one element are consecutive, and share its matrix.
 void multiply_each(const Tile* t, int each, int depth, int width, const Place* sources, const real* matrices, int chosen_by,
                    const Place* targets) {
@@ -37,16 +47,26 @@ void multiply_each(const Tile* t, int each, int depth, int width, const Place* s
   for (long first = 0, last; first < rows; first = last) {
     for (last = elements ? first + 1 : rows; last < rows && elements[last] == elements[first];) last++;
     const real* matrix = matrices + (elements ? elements[first] * size : 0);
-    for (int k = 0; k < depth; k += DEPTH)
+    // Long vectors are often descriptors with a block for each element, and most of those are absent.
+    const int sparse = depth >= 512 && depth % LANES == 0;
+    for (int k = 0, span; k < depth; k += span) {
+      span = MIN(DEPTH, depth - k);
+      if (sparse) {
+        int used = k ? 0 : LANES;  // the first block is always taken, as it assigns the result
+        while (used < span && any_in_block(from, first * each, last * each, k + used)) used += LANES;
+        span = MAX(used, LANES);
+        if (!used) continue;
+      }
       for (int column = 0; column < width; column += PANEL) {
         const real* panel = matrix + (long)column * depth + k * PANEL;
         long r = first * each, end = last * each;
 #define SOME(count) { \
           const real* a[count]; real* c[count]; \
           for (int n = 0; n < count; n++) a[n] = from[r + n] + k, c[n] = to[r + n] + column; \
-          multiply_rows(count, MIN(DEPTH, depth - k), a, panel, c, k), r += count; }
+          multiply_rows(count, span, a, panel, c, k), r += count; }
         IN_SIXES(end - r, SOME)
       }
+    }
   }
 }
 

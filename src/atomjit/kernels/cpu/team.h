@@ -95,16 +95,15 @@ static int share_out(XLA_FFI_CallFrame* frame, Team* team, long threads) {
 static void prefer_huge_pages(const XLA_FFI_CallFrame* frame) {
 #ifdef MADV_HUGEPAGE
   enum { PAGE = 1 << 21 };
-  size_t sizes[frame->rets.size + 1], total = 0;
-  XLA_FFI_Buffer** results = (XLA_FFI_Buffer**)frame->rets.rets;
-  for (long k = 0; k < frame->rets.size; total += sizes[k++]) {
-    sizes[k] = sizeof(real);
-    for (int axis = 0; axis < results[k]->rank; axis++) sizes[k] *= results[k]->dims[axis];
+  // The results lie in that memory, so all that is between them does too.
+  uintptr_t start = UINTPTR_MAX, end = 0, total = 0;
+  for (long k = 0; k < frame->rets.size; k++) {
+    const XLA_FFI_Buffer* result = frame->rets.rets[k];
+    uintptr_t size = sizeof(real), first = (uintptr_t)result->data / PAGE * PAGE;
+    for (int axis = 0; axis < result->rank; axis++) size *= result->dims[axis];
+    if (size >= PAGE / 8) start = MIN(start, first), end = MAX(end, (uintptr_t)result->data + size), total += size;
   }
-  for (long k = 0; k < frame->rets.size && total >= PAGE; k++) {
-    uintptr_t start = (uintptr_t)results[k]->data / PAGE * PAGE, end = (uintptr_t)results[k]->data + sizes[k];
-    madvise((void*)start, (end - start + PAGE - 1) / PAGE * PAGE, MADV_HUGEPAGE);
-  }
+  if (total >= PAGE) madvise((void*)start, (end - start + PAGE - 1) / PAGE * PAGE, MADV_HUGEPAGE);
 #endif
 }
 
