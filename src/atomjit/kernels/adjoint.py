@@ -11,8 +11,8 @@ from atomjit.kernels.routine import OWN, Apply, Join, Linear, Part, Piece, Read,
 
 
 class Pair(NamedTuple):
-    """`forward` has one more result if it keeps values. `backward` reads its arrays, then its results' gradients with
-    the kept values in the last one's place, and gives a gradient for each of the arrays in `varying`."""
+    """`forward` has a further result for each value that it keeps. `backward` reads its arrays, then its results'
+    gradients, then those values, and gives a gradient for each of the arrays in `varying`."""
 
     forward: Routine
     backward: Routine
@@ -45,7 +45,7 @@ class _Adjoint:
         self.values: dict[int, int] = {}
         self.gradients: dict[int, int] = {}
         self.of_parts: dict[int, list[tuple[int, int]]] = defaultdict(list)  # offsets and gradients
-        self.keepable, self.kept, self.kept_width = _worth_keeping(routine.steps, kept_depth), list[Write](), 0
+        self.keepable, self.kept = _worth_keeping(routine.steps, kept_depth), list[Write]()
         self.varies: list[bool] = []
         for action, inputs, _ in routine.steps:
             self.varies.append(
@@ -64,7 +64,7 @@ class _Adjoint:
             else:
                 self.pull_back(k, gradient)
         varying = tuple(sorted({write.array for write in writes}))
-        results = routine.results + (self.kept_width,) * bool(self.kept)
+        results = routine.results + tuple(steps[write.step].width for write in self.kept)
         backward = Routine(
             steps=tuple(self.new),
             writes=tuple(write._replace(array=varying.index(write.array)) for write in writes),
@@ -82,9 +82,9 @@ class _Adjoint:
             if k in self.values:
                 continue
             if k in self.keepable:
-                self.kept.append(Write(k, len(routine.results), OWN, self.kept_width))
-                place = Read(len(routine.arrays) + len(routine.results), OWN, self.kept_width)
-                self.values[k], self.kept_width = self.new.add(place, (), width), self.kept_width + width
+                # Each has an array of its own, which is then read in order.
+                self.kept.append(Write(k, result := len(routine.results) + len(self.kept), OWN, 0))
+                self.values[k] = self.new.add(Read(len(routine.arrays) + result, OWN, 0), (), width)
             elif missing := [n for n in inputs if n not in self.values]:
                 pending += [k, *missing]
             else:

@@ -1,6 +1,7 @@
 """A routine as a differentiable JAX function, and the layout of its constants."""
 
 from collections.abc import Callable, Sequence
+from itertools import chain, repeat
 
 import jax
 import jax.numpy as jnp
@@ -56,7 +57,7 @@ def bind(pair: Pair) -> Callable:
     def run(
         packed: Array, live: Array, indices: list, lengths: list[int], arrays: list, rows: list[int]
     ) -> list[Array]:
-        all_rows = [*rows, len(live)]
+        all_rows = chain(rows, repeat(len(live)))
         shapes = [jax.ShapeDtypeStruct(shape, _DTYPE) for shape in zip(all_rows, pair.forward.results, strict=False)]
 
         def forward(fixed: tuple, arrays: list) -> tuple[list[Array], tuple]:
