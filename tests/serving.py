@@ -122,7 +122,10 @@ def assert_same(reply, expected):
     """To the float32 tolerances: another batch sums in another order."""
     assert "error" not in reply, reply
     assert reply["energy"] == pytest.approx(expected.energy, abs=2e-5 * len(expected.forces), rel=0)
-    np.testing.assert_allclose(reply["energies"], expected.energies, atol=1e-4)
+    if expected.energies is None:
+        assert reply.get("energies") is None
+    else:
+        np.testing.assert_allclose(reply["energies"], expected.energies, atol=1e-4)
     np.testing.assert_allclose(reply["forces"], expected.forces, atol=2e-4, rtol=2e-5)
     if expected.stress is None:
         assert reply.get("stress") is None

@@ -92,7 +92,8 @@ def test_another_description_of_a_crystal_gives_the_same_results(potential, name
 
 
 def test_vacuum_and_distant_atoms_change_nothing(potential, name):
-    slab, boxed, water, lone = crystal(), crystal(), molecule("H2O"), Atoms("C", [[1000, 0, 0]])
+    slab, boxed, water = crystal(), crystal(), molecule("H2O")
+    lone = Atoms("C", [[1000, 0, 0]], cell=[20] * 3, pbc=True)  # UMA takes a lone atom only in a periodic cell
     slab.pbc[2], slab.cell[2], boxed.cell[2] = False, 0, [0, 0, 40]
     slab, boxed, water, lone, both = potential.predict([slab, boxed, water, lone, water + lone])
     assert slab.energy == pytest.approx(boxed.energy, abs=8e-5)
