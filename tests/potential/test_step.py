@@ -23,10 +23,20 @@ def test_positions_and_cells_are_donated_to_forces_and_virials(potential):
         shapes = (batch.capacity.atoms, 3), (batch.capacity.structures, 3, 3)
         positions, cells = (jax.device_put(np.ones(shape), engine.device) + 0 for shape in shapes)
         addresses = positions.unsafe_buffer_pointer(), cells.unsafe_buffer_pointer()
-        result = batch.step.executable.call(batch.step.weights, batch.step.topology, positions, cells)
+        result = batch.step.executable.call(batch.step.weights, batch.step.topology, positions, cells, ())
     assert positions.is_deleted() and cells.is_deleted()
     assert (result.forces.unsafe_buffer_pointer(), result.virials.unsafe_buffer_pointer()) == addresses
     assert not any(array.is_deleted() for array in jax.tree.leaves((engine.network.weights, batch.step.topology)))
+
+
+def test_a_large_step_hands_its_memory_on_to_the_next(sevennet):
+    engine, atoms = engine_of(sevennet), bulk("Si", cubic=True).repeat(5)
+    atoms.rattle(0.05)
+    batch, seen = engine.pack([engine.graph(atoms)]), []
+    for _ in range(2):
+        forces = engine.run(batch, atoms.positions, atoms.cell.array[None]).forces
+        seen.append((forces.tobytes(), {array.unsafe_buffer_pointer() for array in batch.step.spare.free[0]}))
+    assert seen[0] == seen[1] and seen[0][1]
 
 
 def test_md_compiles_a_handful_of_times_conserves_energy_and_leaves_the_weights_intact(potential, monkeypatch):

@@ -184,7 +184,7 @@ class Engine:
         buffers[0][:atoms], buffers[1][:structures] = positions, cells
         for k in batch.skewed:
             buffers[1][k] = batch.graphs[k].reduced(cells[k])
-        forces, virial, values = batch.step(*buffers)
+        forces, virial, values, _ = batch.step(*buffers)
         forces, virial, energies = forces[:atoms].copy(), virial[:structures].copy(), None
         if self._energy_by_atom:
             energies = values[:atoms] + batch.offsets

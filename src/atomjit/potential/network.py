@@ -34,15 +34,16 @@ class _Graph:
     edges: Edges
     counts: Counts
     live: dict[Dim, Array]  # for each kind of row, which ones are neither padding nor in the skin
+    kept: list[Array]  # filled with what the kernels keep for their backward passes
 
 
-def _graph_of(inputs: dict[str, Array], topology: Topology) -> _Graph:
+def _graph_of(inputs: dict[str, Array], topology: Topology, kept: list[Array]) -> _Graph:
     (senders, receivers), counts, dummies = inputs["edge_index"], Counts.of(inputs), is_padded(topology)
     live = {ATOMS: jnp.arange(counts.atoms) < topology.ptr[-1 - dummies], EDGES: senders < counts.atoms - dummies}
     if "triplet_index" in inputs:
         live[TRIPLETS] = inputs["triplet_index"][0] < counts.edges - dummies
     edges = Edges(senders, topology.rows, topology.by_sender, topology.sender_rows, receivers, topology.z)
-    return _Graph(edges, counts, live)
+    return _Graph(edges, counts, live, kept)
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,9 @@ def _rows(op: RowKernel) -> _Kernel:
 
     def call(packed: Array, graph: _Graph, *inputs: Array) -> list[Array]:
         lengths, rows = ([resolve(dim, graph.counts) for dim in dims] for dims in (op.lengths, op.result_lengths))
-        return run(packed, graph.live[op.lengths[0]], list(inputs[:indices]), lengths, list(inputs[indices:]), rows)
+        results = run(packed, graph.live[op.lengths[0]], list(inputs[:indices]), lengths, list(inputs[indices:]), rows)
+        graph.kept.extend(results[len(rows) :])
+        return results
 
     return _Kernel("fused CPU kernel", rowwise.pack(op.routines, op.constants), call)
 
@@ -137,8 +140,14 @@ class Network:
         found = tuple(array for array in packed if array is not None)
         return found if len(found) == len(self._by_pair) else None
 
-    def __call__(self, weights: list, inputs: dict[str, Array], topology: Topology) -> Array:
-        graph = _graph_of(inputs, topology)
+    def kept_shapes(self, counts: Counts) -> list[tuple[int, int]]:
+        """Of the float32 arrays that the kernels keep for their backward passes."""
+        widths = ((op, op.routines.forward.results[len(op.result_lengths) :]) for op in self.row_kernels)
+        return [(resolve(op.lengths[0], counts), width) for op, kept in widths for width in kept]
+
+    def __call__(self, weights: list, inputs: dict[str, Array], topology: Topology, kept: list | None = None) -> Array:
+        """`kept`, if given, is filled with those arrays."""
+        graph = _graph_of(inputs, topology, [] if kept is None else kept)
         given: dict[Node, Callable] = {}
         for node, slot in self._slots.items():
             if node in self._kernels:

@@ -1,6 +1,8 @@
 """A network's compiled steps on its device. No other part of a step touches JAX's runtime."""
 
+import math
 import threading
+from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +14,30 @@ from atomjit.potential.memory import require_memory
 from atomjit.potential.network import Network
 from atomjit.potential.precision import with_jax_defaults
 from atomjit.potential.step import StepResult, make_step
+from atomjit.program.graph import Counts
 from atomjit.structures.padding import Capacity, Topology
 from atomjit.support.errors import TooLargeError
 
 _MOST_EXECUTABLES = 64
+# Numbers. The allocator hands fewer out again by itself, and more should not be held between steps.
+_FEWEST_SPARE, _MOST_SPARE = 1 << 20, 1 << 28
+
+
+class Spare:
+    """Memory that each step hands on to the next. Fresh pages would cost a wide model a tenth of its time."""
+
+    def __init__(self, network: Network, capacity: Capacity) -> None:
+        self.capacity, self._device = capacity, network.device
+        shapes = network.kept_shapes(Counts(*capacity))
+        wanted = _FEWEST_SPARE <= sum(map(math.prod, shapes)) <= _MOST_SPARE
+        self.shapes = tuple(jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes if wanted)
+        self.free: deque[tuple] = deque(maxlen=1)
+
+    def take(self) -> tuple:
+        try:
+            return self.free.pop()
+        except IndexError:  # the first step, or another thread has it
+            return tuple(jax.device_put(np.zeros(x.shape, x.dtype), self._device, may_alias=False) for x in self.shapes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,12 +48,16 @@ class BoundStep:
     device: Any
     weights: list
     topology: Topology
+    spare: Spare
 
     def __call__(self, positions: np.ndarray, cells: np.ndarray) -> StepResult:
         device = self.device
         try:
-            results = with_jax_defaults(self.executable.call, self.weights, self.topology, positions, cells)
-            return StepResult(*map(np.asarray, results)) if device.platform == "cpu" else jax.device_get(results)
+            buffers = positions, cells, self.spare.take()
+            *results, kept = with_jax_defaults(self.executable.call, self.weights, self.topology, *buffers)
+            found = StepResult(*(map(np.asarray, results) if device.platform == "cpu" else jax.device_get(results)))
+            self.spare.free.append(kept)
+            return found
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
@@ -47,6 +73,7 @@ class Runner:
         self._network, self._cutoff, self._paddable = network, cutoff, paddable
         self._executables: dict[tuple[Capacity, tuple[int, ...]], Executable] = {}
         self._tables: tuple[tuple[np.ndarray, ...], list] = (), []  # the latest, here and on the device
+        self._spare: Spare | None = None  # for the latest size
         self._compiling = threading.Lock()
         self.compilations = 0
 
@@ -61,17 +88,21 @@ class Runner:
             latest = self._tables = tables, jax.device_put(list(tables), device)
         weights, topology = self._network.weights + latest[1], jax.device_put(topology, device)
         sizes = capacity, tuple(map(len, tables))
-        found = self._executables.get(sizes) or self._compile(sizes, weights, topology)
+        if not (spare := self._spare) or spare.capacity != capacity:
+            spare = self._spare = Spare(self._network, capacity)
+        found = self._executables.get(sizes) or self._compile(sizes, weights, topology, spare)
         require_memory(found.working_bytes, f"A step on {atoms:,} atoms", device)
-        return BoundStep(found, device, weights, topology)
+        return BoundStep(found, device, weights, topology, spare)
 
-    def _compile(self, sizes: tuple[Capacity, tuple[int, ...]], weights: list, topology: Topology) -> Executable:
+    def _compile(
+        self, sizes: tuple[Capacity, tuple[int, ...]], weights: list, topology: Topology, spare: Spare
+    ) -> Executable:
         network, capacity = self._network, sizes[0]
 
         def lower() -> Any:
             shapes = (capacity.atoms, 3), (capacity.structures, 3, 3)
             buffers = (jax.device_put(np.zeros(shape), network.device) for shape in shapes)
-            return make_step(network, self._cutoff).lower(weights, topology, *buffers)
+            return make_step(network, self._cutoff).lower(weights, topology, *buffers, spare.shapes)
 
         key = repr((network.form, self._cutoff, self._paddable, sizes, jax.tree.structure(topology)))
         with self._compiling:

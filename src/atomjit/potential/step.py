@@ -1,6 +1,6 @@
 """The one jitted function: positions and cells in; energies, forces and virials out."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ class StepResult(NamedTuple):
     forces: Array  # [atoms, 3] float64, in the donated buffer of the positions
     virials: Array  # [structures, 3, 3] float64, in the donated buffer of the cells
     energies: Array  # for each atom or structure, without the elements' offsets; then a number below 0 if cores touch
+    kept: Any = ()  # what the backward pass needed, in the donated spare buffers, if there were any
 
 
 def counted(network: Network, topology: Topology, energies: Array) -> Array:
@@ -38,32 +39,40 @@ def _sum_in_order(topology: Topology, gradient: Array, moments: Array) -> tuple[
     return received[:, :3] - sent, gpu.sum_segments(received[:, 3:], topology.ptr, len(topology.ptr) - 1)
 
 
-def _differentiate(
-    network: Network, weights: list, topology: Topology, inputs: dict[str, Array]
-) -> tuple[Array, Array]:
-    """The energies, and the gradient of their sum by the edge vectors."""
-    energies, pull = jax.vjp(lambda v: network(weights, {**inputs, "edge_vec": v}, topology), inputs["edge_vec"])
-    return energies, *pull(counted(network, topology, energies).astype(energies.dtype))
+def _differentiate(network: Network, weights: list, topology: Topology, inputs: dict[str, Array]) -> tuple:
+    """The energies, the gradient of their sum by the edge vectors, and what the kernels kept for that."""
+
+    def energies_of(vectors: Array) -> tuple[Array, list[Array]]:
+        kept: list[Array] = []
+        return network(weights, {**inputs, "edge_vec": vectors}, topology, kept), kept
+
+    energies, pull, kept = jax.vjp(energies_of, inputs["edge_vec"], has_aux=True)
+    return energies, *pull(counted(network, topology, energies).astype(energies.dtype)), kept
 
 
 def make_step(network: Network, cutoff: float) -> jax.stages.Wrapped:
-    def step(weights: list, topology: Topology, positions: Array, cells: Array) -> StepResult:
+    def step(weights: list, topology: Topology, positions: Array, cells: Array, spare: Any = ()) -> StepResult:
         # The edge kernels reorder each atom's edges, which would break the lists that refer to them.
-        if (kernels := network.edge_kernels) is None or not is_padded(topology) or topology.reverse is not None:
-            return without_edge_kernels(weights, topology, positions, cells)
+        in_kernels = network.edge_kernels and is_padded(topology) and topology.reverse is None
+        result = (with_edge_kernels if in_kernels else without_edge_kernels)(weights, topology, positions, cells)
+        return result._replace(kept=tuple(result.kept) if spare else ())
+
+    def with_edge_kernels(weights: list, topology: Topology, positions: Array, cells: Array) -> StepResult:
+        kernels = network.edge_kernels
+        assert kernels
         lists = topology.rows, topology.batch, topology.senders, topology.shifts, topology.z
         edges = kernels.measure(lists, positions, cells, cutoff, padding_vector(cutoff), CORE_RADII)
         inputs = named_inputs(jnp, topology, edges.senders, edges.vectors)
-        energies, gradient = _differentiate(network, weights, topology, inputs)
+        energies, gradient, kept = _differentiate(network, weights, topology, inputs)
         forces, virials = kernels.pull(topology.rows, topology.batch, edges, gradient, len(cells))
-        return StepResult(forces, virials, jnp.append(energies, edges.clearance))
+        return StepResult(forces, virials, jnp.append(energies, edges.clearance), kept)
 
     def without_edge_kernels(weights: list, topology: Topology, positions: Array, cells: Array) -> StepResult:
         # Vectors are formed in float64 and only then cast, so a structure far from the origin loses nothing.
         vectors = edge_vectors(topology, positions, cells).astype(network.dtype)
         inputs, real = network_inputs(jnp, topology, vectors, cutoff)
         vectors = inputs["edge_vec"]
-        energies, gradient = _differentiate(network, weights, topology, inputs)
+        energies, gradient, kept = _differentiate(network, weights, topology, inputs)
         gradient = jnp.where(real[:, None], gradient, 0).astype(positions.dtype)
 
         # One gradient gives both: it pulls on each edge's two atoms, and its moment is the virial.
@@ -72,7 +81,7 @@ def make_step(network: Network, cutoff: float) -> jax.stages.Wrapped:
         radii = jnp.asarray(CORE_RADII, network.dtype)[topology.z]
         cores = radii[topology.senders] + radii[topology.receivers]
         clearance = ((vectors**2).sum(axis=1) - cores**2).min(initial=0, where=real)
-        return StepResult(forces, virials.reshape(cells.shape), jnp.append(energies, clearance))
+        return StepResult(forces, virials.reshape(cells.shape), jnp.append(energies, clearance), kept)
 
     options = gpu.COMPILER_OPTIONS if network.fused_on_gpu else None
-    return jax.jit(step, donate_argnames=("positions", "cells"), keep_unused=True, compiler_options=options)
+    return jax.jit(step, donate_argnames=("positions", "cells", "spare"), keep_unused=True, compiler_options=options)

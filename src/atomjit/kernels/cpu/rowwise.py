@@ -47,7 +47,7 @@ def pack(pair: Pair, constants: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def bind(pair: Pair) -> Callable:
-    """Return run(packed, live, indices, lengths, arrays, result_rows), which gives the routine's results.
+    """Return run(packed, live, indices, lengths, arrays, result_rows), which gives the forward routine's results.
 
     Only the rows marked `live` are run. `lengths` has the number of rows that each index picks from, OWN first.
     """
@@ -62,12 +62,12 @@ def bind(pair: Pair) -> Callable:
 
         def forward(fixed: tuple, arrays: list) -> tuple[list[Array], tuple]:
             results = call(name, "forward", shapes, fixed, arrays)
-            return results[: len(rows)], (fixed, arrays, results[len(rows) :])
+            return results, (fixed, arrays, results[len(rows) :])
 
         def backward(saved: tuple, gradients: list[Array]) -> tuple:
             fixed, arrays, kept = saved
             wanted = [jax.ShapeDtypeStruct(arrays[k].shape, _DTYPE) for k in pair.varying]
-            found = call(name, "backward", wanted, fixed, arrays, gradients, kept) if wanted else []
+            found = call(name, "backward", wanted, fixed, arrays, gradients[: len(rows)], kept) if wanted else []
             return None, [dict(zip(pair.varying, found, strict=True)).get(k) for k in range(len(arrays))]
 
         core = jax.custom_vjp(lambda *operands: forward(*operands)[0])
