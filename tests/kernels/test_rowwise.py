@@ -15,12 +15,17 @@ from atomjit.potential.network import Network
 from atomjit.potential.precision import with_jax_defaults
 from atomjit.program import build
 from atomjit.program import operators as ops
-from atomjit.program.evaluate import JAX, evaluate
-from atomjit.program.graph import ATOMS, Counts, Formula
+from atomjit.program.evaluate import JAX, NUMPY, evaluate
+from atomjit.program.graph import ATOMS, EDGES, Counts, Formula
+from atomjit.program.operators.lines import Linear
 from atomjit.program.optimise import optimise
+from atomjit.program.passes.convolutions import Tabulation
 from atomjit.program.passes.elements import species_node
+from atomjit.program.passes.hoisting import hoist, tabulate_lines
+from atomjit.program.passes.lines import into_lines
 from atomjit.program.plan import Fusion
 from atomjit.program.program import Program
+from atomjit.program.radial import PairRadial
 from atomjit.structures.padding import Topology
 
 
@@ -125,3 +130,91 @@ def test_an_index_out_of_range_gives_no_number():
 
     np.testing.assert_array_equal(gathered(-1, 1), x[[2, 1]])
     assert np.isnan(gathered(0, 3)).all()
+
+
+def summed_into_atoms(x):
+    sums = build.scatter("add", build.full((ATOMS, x.shape[1]), 0.0), ENDS[1], x)
+    return build.reshape(build.reduce("sum", sums, (1,)), (ATOMS,))
+
+
+def spread_out(width, seed=0):
+    return build.matmul(VECTORS, build.constant(np.random.default_rng(seed).normal(size=(3, width)) / 9))
+
+
+def high_power_of_a_ratio():
+    """As in a steep envelope. The power of either part alone is beyond float32."""
+    lengths = build.apply("sqrt", build.reduce("sum", build.apply("power", VECTORS, 2), (1,)))
+    return summed_into_atoms(build.apply("power", build.apply("divide", lengths, 3.9), 66))
+
+
+def channel_that_training_switched_off():
+    gated = build.apply("multiply", build.apply("tanh", spread_out(16)), build.constant(np.append(1e-42, np.ones(15))))
+    return summed_into_atoms(build.apply("tanh", build.matmul(gated, build.constant(np.tri(16) / 4))))
+
+
+def whole_power_of_alternate_channels():
+    """They are too irregular for lines, so the power reaches the kernels as it is."""
+    alternate = build.section(spread_out(600), 1, 0, 300, 2)
+    return summed_into_atoms(build.apply("power", alternate, 3))
+
+
+def polynomials_that_share_coefficients():
+    random = np.random.default_rng(0)
+    table = build.take(build.constant(random.normal(size=(3, 2, 16)) / 3), species_node(NUMBERS))
+    x = spread_out(16)
+    for _ in range(2):
+        x = build.reshape(build.scatter("add", build.full((ATOMS, 16), 0.0), ENDS[1], x), (ATOMS, 1, 16))
+        x = ops.Polynomial(((0, (0,)), (0, (0, 0))), 1)(table, x)
+        x = build.take(build.reshape(x, (ATOMS, 16)), ENDS[0])
+    return summed_into_atoms(x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "graph",
+    [
+        high_power_of_a_ratio,
+        channel_that_training_switched_off,
+        whole_power_of_alternate_channels,
+        polynomials_that_share_coefficients,
+    ],
+)
+def test_awkward_graphs_match_xla(graph):
+    assert_kernels_match_xla(graph(), atoms=20, edges=100)
+
+
+def assert_equal_graphs(one, other):
+    inputs = random_inputs(np.random.default_rng(0), 4, 10)
+    np.testing.assert_allclose(*(evaluate(x, NUMPY, Counts.of(inputs), inputs) for x in (one, other)), atol=1e-9)
+
+
+def both_ends():
+    atoms = build.scatter("add", build.full((ATOMS, 8), 0.0), ENDS[1], spread_out(8))
+    return [build.take(atoms, end) for end in ENDS]
+
+
+def test_a_matrix_moves_through_a_long_recurrence():
+    (before, x), cosine = both_ends(), build.apply("cos", build.section(VECTORS, 1, 0, 1))
+    for _ in range(600):
+        before, x = x, build.apply("subtract", build.apply("multiply", cosine, x), before)
+    output = Linear(np.tri(8)[None])(x)
+    assert not isinstance(hoist(output).op, Linear)
+    assert_equal_graphs(hoist(output), output)
+
+
+def test_a_matrix_does_not_pass_a_factor_for_each_channel():
+    scaled = build.apply("multiply", build.apply("add", *both_ends()), build.constant(np.arange(8.0)))
+    output = Linear(np.tri(8)[None])(scaled)
+    assert_equal_graphs(hoist(output), output)
+
+
+def test_an_axis_that_is_no_whole_multiple_of_the_edges_is_left_alone():
+    pairs = build.reshape(build.apply("sin", VECTORS), (Formula(((1.5, (0, 1, 0)),)), 2))
+    tanh = build.apply("tanh", pairs)
+    assert into_lines(build.reshape(tanh, (EDGES, 3)), NUMBERS).inputs[0].op == tanh.op
+
+
+def test_no_table_is_tried_for_lines_that_depend_on_the_direction(monkeypatch):
+    monkeypatch.setattr(PairRadial, "table", lambda *_: pytest.fail("each try evaluates all that comes before it"))
+    output = build.apply("sin", build.apply("sin", spread_out(16)))
+    assert tabulate_lines(output, Tabulation(4.0, NUMBERS, Accuracy(CPU_DEGREE), False, False)) is output

@@ -34,6 +34,10 @@ def _is_line(node: Node) -> bool:
     return _is_matrix(node) and node.shape[0] in ROWS
 
 
+def _is_a_fraction(node: Node) -> bool:
+    return isinstance(node.op, Scalar) and isinstance(node.op.value, float) and node.op.value % 1 > 0
+
+
 def _operands(node: Node) -> tuple[Node, ...] | None:
     """If a kernel can compute this node: the inputs whose same row it takes. It reads any others from memory."""
     match node:
@@ -47,8 +51,8 @@ def _operands(node: Node) -> tuple[Node, ...] | None:
             return ()
         case Node(Linear() | Tabulated()):
             return node.inputs[:1]
-        case Node(Elementwise("power"), (_, exponent)) if not isinstance(exponent.op, Scalar) or exponent.sources:
-            return None
+        case Node(Elementwise("power"), (_, exponent)) if not _is_a_fraction(exponent):
+            return None  # a kernel's power goes through the logarithm, which a negative base does not have
         case Node(Elementwise(function)) if function not in FUNCTIONS:
             return None
         case Node(Elementwise() | StopGradient() | Broadcast() | Concat(1) | Slice(1, int(), 1) | Reduce("sum", (1,))):
@@ -127,7 +131,7 @@ class _Grouping:
 
     def is_repeated(self, node: Node) -> bool:
         of_numbers = isinstance(node.op, Concat) and any(x.shape[1] == 1 for x in node.inputs)
-        if isinstance(node.op, Slice | Concat | Broadcast) and not of_numbers:
+        if isinstance(node.op, Slice | Concat | Broadcast | Term) and not of_numbers:
             return True
         if self.cost[node] > _REPEATED_VECTORS:
             return False

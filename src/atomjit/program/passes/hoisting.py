@@ -1,11 +1,13 @@
 """Do less for each edge: move work on lines to the atoms, and look functions of the distance up in tables."""
 
+from itertools import compress
+
 import numpy as np
 
 from atomjit.program import build
 from atomjit.program.domains import Reads
-from atomjit.program.evaluate import value_of
-from atomjit.program.graph import ATOMS, EDGES, FLOAT, Node, flatten, is_static, ordered, rewrite
+from atomjit.program.evaluate import NUMPY, evaluate, value_of
+from atomjit.program.graph import ATOMS, EDGES, FLOAT, Counts, Node, flatten, is_static, ordered, rewrite
 from atomjit.program.operators import Elementwise, Input, Slice, Take
 from atomjit.program.operators.lines import Linear, Tabulated
 from atomjit.program.passes.convolutions import Tabulation, hides_gradient
@@ -13,6 +15,7 @@ from atomjit.program.passes.runs import WIDE
 from atomjit.program.radial import PairRadial
 
 _CHEAP = {"add", "subtract", "multiply", "divide", "where"}
+_DISTANCES = 8  # at which two directions are compared
 
 
 def hoist(output: Node) -> Node:
@@ -56,26 +59,36 @@ def _two_matrices(node: Node) -> Node | None:
     return None
 
 
+def _summands(node: Node) -> tuple[Node, ...]:
+    """The inputs that a matrix can be applied to instead: those of a sum, or the vector that a number multiplies."""
+    match node:
+        case Node(Elementwise("add" | "subtract")):
+            return node.inputs
+        case Node(Elementwise("multiply")):
+            vectors = tuple(x for x in node.inputs if x.shape[-1:] not in ((), (1,)))
+            return vectors if len(vectors) == 1 and vectors[0].sources else ()
+    return ()
+
+
 def _through_a_sum(node: Node) -> Node | None:
     """On its way to the atoms or to another matrix, a matrix passes sums, and products with plain numbers."""
+    if not isinstance(linear := node.op, Linear) or len(node.inputs) > 1:
+        return None
+    line = node.inputs[0]
 
-    def moved(x: Node) -> Node | None:
-        assert isinstance(node.op, Linear)
+    def arrived(x: Node) -> Node | None:
         if not x.sources:
-            return build.constant(np.broadcast_to(value_of(x), (1, node.inputs[0].shape[1])) @ node.op.matrices[0])
-        if x.shape != node.inputs[0].shape:
-            return None
-        return _before_gather(product := node.op(x)) or _two_matrices(product) or _through_a_sum(product)
+            return build.constant(np.broadcast_to(value_of(x), (1, line.shape[1])) @ linear.matrices[0])
+        return (_before_gather(linear(x)) or _two_matrices(linear(x))) if x.shape == line.shape else None
 
-    match node:
-        case Node(Linear(), (Node(Elementwise("add" | "subtract") as op, (a, b)),)):
-            first, second = moved(a), moved(b)
-            return first and second and op(first, second)
-        case Node(Linear(), (Node(Elementwise("multiply") as op, inputs),)):
-            number, vector = sorted(inputs, key=lambda x: x.shape[1:] or (1,))
-            found = moved(vector) if vector.sources and number.shape[1:] in ((), (1,)) else None
-            return found and op(number, found)
-    return None
+    moved: dict[Node, Node] = {}
+    for passed in ordered(line, known=lambda x: x.shape != line.shape or not _summands(x)):
+        for x in _summands(passed):
+            if not (found := moved.get(x) or arrived(x)):
+                return None
+            moved[x] = found
+        moved[passed] = passed.op(*(moved[x] if x in _summands(passed) else x for x in passed.inputs))
+    return moved.get(line)
 
 
 def _of_a_table(node: Node) -> Node | None:
@@ -94,6 +107,18 @@ def _is_of_the_vector(node: Node) -> bool:
     return is_line and node.shape[1] >= WIDE and node.domain.reads == Reads.VECTOR and node.domain.rows is not None
 
 
+def _seemingly_radial(lines: list[Node], cutoff: float) -> set[Node]:
+    """One look at them all, since trying a table for each line of a deep network would take minutes."""
+    directions = np.random.default_rng(0).normal(size=(2, _DISTANCES, 3))
+    lengths = np.linspace(0.1, 0.9, _DISTANCES)[:, None] * cutoff
+    vectors = (directions / np.linalg.norm(directions, axis=2, keepdims=True) * lengths).reshape(-1, 3)
+    ends = np.indices((2, len(vectors)))[0]
+    inputs = {"z": np.zeros(2, int), "batch": np.zeros(2, int), "edge_index": ends, "edge_vec": vectors}
+    totals = build.concat([build.reduce("sum", line, (1,)) for line in lines], 1)
+    one, other = np.split(evaluate(totals, NUMPY, Counts(2, len(vectors), 1), inputs), 2)
+    return set(compress(lines, np.isclose(one, other, rtol=1e-2, atol=1e-5).all(axis=0)))
+
+
 def tabulate_lines(output: Node, tabulation: Tabulation) -> Node:
     """Each wide line that depends on the distance alone, and takes real work, becomes a table."""
     vectors = Input("edge_vec")(shape=(EDGES, 3))
@@ -103,6 +128,9 @@ def tabulate_lines(output: Node, tabulation: Tabulation) -> Node:
     for node in filter(_is_of_the_vector, nodes):
         if _is_costly(node) or candidates.intersection(node.inputs):
             candidates.add(node)
+    if not candidates:
+        return output
+    candidates = _seemingly_radial(list(candidates), tabulation.cutoff)
     new: dict[Node, Node] = {}
     wanted = {output}
     for node in (node for node in reversed(nodes) if node in wanted):

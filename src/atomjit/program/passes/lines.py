@@ -58,8 +58,8 @@ def _layout_of(shape: Shape) -> tuple[Dim, int, tuple[int, ...]] | None:
     """The kind of row, their axis, and the shape for one row."""
     if not (rows := rows_in(shape)) or (count := Formula(((1, rows.kind.value),))) not in ROWS:
         return None
-    single = for_one_row(shape)
-    return (count, rows.axis, single) if 0 < math.prod(single) <= _MOST_COLUMNS else None
+    single, per_row = for_one_row(shape), shape[rows.axis].terms[0][0]
+    return (count, rows.axis, single) if per_row % 1 == 0 and 0 < math.prod(single) <= _MOST_COLUMNS else None
 
 
 def _as_matrix(x: Node) -> Node:

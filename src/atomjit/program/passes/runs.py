@@ -20,6 +20,7 @@ from atomjit.support.cache import digest
 WIDE = 8  # fewer channels are kept as separate numbers, which run with the rows as their vector axis
 COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
 _MOST_RUNS = 256
+_LARGEST_FACTOR = 1e10  # that stays outside a product; without a larger one, the line could leave float32's range
 
 
 class IrregularError(Exception):
@@ -120,7 +121,7 @@ class Lines:
 
     def _applied(self, function: str, runs: list[Columns]) -> Columns:
         scale: np.ndarray | float = 1.0
-        if function == "multiply":
+        if function == "multiply" and _is_moderate(runs[0].scale * runs[1].scale):
             scale, runs = runs[0].scale * runs[1].scale, [flat(x.index) for x in sorted(runs, key=lambda x: x.index[0])]
         elif function in ("add", "subtract") and ONE not in (runs[0].index[0], runs[1].index[0]) and _alike(*runs):
             scale, runs = runs[0].scale, [flat(x.index, x.scale / runs[0].scale) for x in runs]
@@ -172,7 +173,8 @@ class Lines:
         if not choice and matrices.shape[2] == 1:
             return self.summed(flat(x.index, x.scale * matrices[0, :, 0]))
         # A factor that all channels share stays outside, so that the components of one vector share their matrix.
-        factor, width = x.scale[np.flatnonzero(x.scale)[0]], matrices.shape[2]
+        sizes, width = np.abs(x.scale), matrices.shape[2]
+        factor = x.scale[np.argmax(sizes > sizes.max() / _LARGEST_FACTOR)]
         spare = [(0, 0), *((0, int(n == 1)) for n in matrices.shape[1:])]  # a kernel's products are of vectors
         matrices = self._shared(np.pad(matrices * (x.scale / factor)[:, None], spare))
         line = self.make(Linear(matrices), self.joined(flat(np.resize(x.index, matrices.shape[1]))), *choice)
@@ -219,6 +221,11 @@ def _without_a_node(function: str, *operands: Columns) -> Columns | None:
         case "add" | "subtract" if (a.index == b.index).all():
             return flat(a.index, a.scale + b.scale if function == "add" else a.scale - b.scale)
     return None
+
+
+def _is_moderate(scale: np.ndarray) -> bool:
+    sizes = np.abs(scale[scale != 0])
+    return bool(((sizes > 1 / _LARGEST_FACTOR) & (sizes < _LARGEST_FACTOR)).all())
 
 
 def _alike(a: Columns, b: Columns) -> bool:
