@@ -9,6 +9,7 @@ import ase.io
 import jax
 import numpy as np
 import pytest
+import torch
 from ase import Atoms
 from ase.build import bulk
 from serving import fields, serving
@@ -17,7 +18,9 @@ import atomjit
 from atomjit.calculator.ipi import _Beads
 from atomjit.cli.main import main
 from atomjit.files.reading import read_structures
-from atomjit.structures.charge import ignored_charge, state_of
+from atomjit.server.limits import Limits
+from atomjit.server.parsing import _query
+from atomjit.structures.charge import ignored_charge, state_of, stated_numbers
 from atomjit.structures.needs import Needs
 from atomjit.support.errors import StructureError
 
@@ -40,6 +43,7 @@ def energies(structures):
     [
         ({}, (0, 1)),
         ({"charge": np.array([-2.0]), "spin": "3"}, (-2, 3)),
+        ({"Charge": -1, "MULT": 2, 7: "a key need not be text"}, (-1, 2)),
         ({"total_charge": 1, "charge": 1.0, "multiplicity": np.int64(2), "spin": None}, (1, 2)),
     ],
 )
@@ -75,6 +79,28 @@ def test_files_give_the_multiplicity(tmp_path):
     ase.db.connect(tmp_path / "c.db").write(Atoms("O"), data={"charge": -1, "spin": 2})
     found = [state_of(atoms, BOTH) for path in sorted(tmp_path.iterdir()) for atoms in read_structures(path)]
     assert found == [(1, 4), (0, 3), (-1, 2)]
+
+
+def test_a_row_is_read_even_if_its_data_cannot_be(tmp_path):
+    class Foreign:
+        ase_objtype = "foreign"
+
+        def todict(self):
+            return {}
+
+    ase.db.connect(tmp_path / "a.db").write(Atoms("O"), data={"extra": Foreign()}, spin=3)
+    with pytest.warns(UserWarning, match="nor any charge"):
+        assert [atoms.info for atoms in read_structures(tmp_path / "a.db")] == [{"spin": 3}]
+
+
+@pytest.mark.parametrize("value", ["none", [1, [2]], {"Fe": 3}, torch.ones((), requires_grad=True)])
+def test_an_odd_value_is_not_sent_to_a_server_whose_model_may_ignore_it(value):
+    assert stated_numbers(Atoms(info={"charge": value, "spin": value})) == {}
+
+
+def test_a_request_for_a_neutral_singlet_gets_no_warning():
+    query = _query(fields(bulk("Si"), charge=0, spin=1), Limits())
+    assert ignored_charge(query.atoms, "model") is None
 
 
 def assert_follows_the_state(calculator, states):

@@ -1,5 +1,7 @@
 """Modules that draw random numbers, or return forces of their own."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from toys import CUTOFF, ELEMENTS, Pair, assert_matches, crystal
@@ -55,6 +57,9 @@ def test_forces_that_are_the_gradient_are_accepted_in_any_unit():
         (lambda self, data, x: {"energy": x.sum(1), "forces": x[:, :3]}, None),
         (lambda self, data, x: {"energy": x.sum(1), "forces": x[:, :3]}, lambda m, data: m(data)["energy"]),
         (lambda self, data, x: (x.sum(1), x[:, :3]), lambda m, data: m(data)[0]),
+        (lambda self, data, x: (x.sum(1), x[:, :3], torch.eye(3)), lambda m, data: m(data)[0]),
+        (lambda self, data, x: {"e": x.sum(1), "forces": {"head": x[:, :3]}}, lambda m, data: m(data)["e"]),
+        (lambda self, data, x: SimpleNamespace(e=x.sum(1), forces=x[:, :3]), lambda m, data: m(data).e),
     ],
 )
 def test_forces_that_are_predicted_directly_are_refused(finish, forward):

@@ -140,8 +140,17 @@ def shorter_cutoff_and_networks_by_element(self, data, x):
 
 
 def test_padding_is_proved_through_selections():
-    program = capture(Pair(shorter_cutoff_and_networks_by_element), cutoff=CUTOFF, elements=ELEMENTS)
+    program = capture(Pair(shorter_cutoff_and_networks_by_element), cutoff=CUTOFF, elements=ELEMENTS, from_user=True)
     assert program.paddable and Reads.UNKNOWN not in program.output.domain.reads
+
+
+def test_another_result_for_an_empty_selection_is_refused_though_no_probe_shows_it():
+    def finish(self, data, x):
+        far = data.edge_vec[data.edge_vec.norm(dim=1) > 1]  # only the lone atom has none, and its x is zero
+        return x.sum(1) * (2 if len(far) else 1)
+
+    with pytest.raises(ConversionError, match="empty selection"):
+        capture(Pair(finish), cutoff=CUTOFF, elements=ELEMENTS, from_user=True)
 
 
 def mean_of_near_edges(self, data, x):

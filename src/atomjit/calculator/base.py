@@ -10,7 +10,7 @@ from typing import Any
 from ase import Atoms
 from ase.calculators.calculator import BaseCalculator, PropertyNotImplementedError
 
-from atomjit.structures.charge import CHARGE_KEYS, SPIN_KEYS, warn_if_charged
+from atomjit.structures.charge import entries_read, warn_if_charged
 from atomjit.structures.needs import Needs
 from atomjit.structures.result import Result
 from atomjit.support.errors import StructureError
@@ -88,10 +88,9 @@ class ModelCalculator(BaseCalculator):
             self.results = {}
             if self.check_state(atoms):
                 self.atoms = atoms.copy()
-            # ASE's copy shares the values in info, so one that is changed in place would go unnoticed.
-            stated = (key for key in CHARGE_KEYS + SPIN_KEYS if key in atoms.info)
-            self.atoms.info.update({key: copy.deepcopy(atoms.info[key]) for key in stated})
             result = self._predict(atoms)
+            # An older ASE's copy shares the values in info, so one that is changed in place would go unnoticed.
+            self.atoms.info.update(copy.deepcopy(_read_from_info(atoms, self._needs)))
             self._warn_once_of_charge(atoms)
             for warning in result.warnings:  # before the results are kept, in case warnings are errors
                 warnings.warn(warning, stacklevel=2)
@@ -99,7 +98,10 @@ class ModelCalculator(BaseCalculator):
             self.results = {name: values[name] for name in self.implemented_properties if values[name] is not None}
 
 
+def _read_from_info(atoms: Atoms, needs: Needs | None) -> dict[str, Any]:
+    return entries_read(atoms, needs or Needs(charge=True, spin=True))
+
+
 def _state(atoms: Atoms, needs: Needs | None) -> tuple[object, ...]:
-    keys = CHARGE_KEYS * needs.charge + SPIN_KEYS * needs.spin if needs else CHARGE_KEYS + SPIN_KEYS
-    stated = [repr(atoms.info.get(key)) for key in keys]
+    stated = {key: repr(value) for key, value in _read_from_info(atoms, needs).items()}
     return atoms.positions.tobytes(), atoms.numbers.tobytes(), atoms.cell.array.tobytes(), atoms.pbc.tobytes(), stated

@@ -48,8 +48,8 @@ class Capturer:
     cutoff: float
     angle_cutoff: float | None = None
 
-    def graph(self, batched: bool) -> Node:
-        """With `batched` false, the module only ever sees one structure."""
+    def graph(self, batched: bool) -> tuple[Node, bool]:
+        """And whether the module selects rows by value. With `batched` false, it only ever sees one structure."""
         small, larger = ([c if batched else c._replace(structures=1) for c in sizes] for sizes in (_SMALL, _LARGE))
         traces = [self._checked_trace(small[0], first=True)]
         unread = {"triplets": self.angle_cutoff is None, "slots": SLOT_INPUTS.isdisjoint(traces[0][1].sources)}
@@ -71,7 +71,7 @@ class Capturer:
                 return build.constant(frozen[node.op.name].detach().double().cpu().numpy())
             return None
 
-        return rewrite(output, freeze)
+        return rewrite(output, freeze), traces[0][0].selects
 
     def _trace(self, counts: Counts, tracer: Tracer) -> Node:
         arrays = random_inputs(counts, self.numbers, self.cutoff, self.angle_cutoff)

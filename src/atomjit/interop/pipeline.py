@@ -14,6 +14,7 @@ from atomjit.interop.probes import (
     accepted_range,
     energies_agree,
     require_same_as_given,
+    run_dimers,
     run_probes,
     without_unread_state,
 )
@@ -65,12 +66,14 @@ def build_program(
         originals = [(key, p) for key, p in module.named_parameters() if key in own and p.shape == own[key].shape]
         capturer = Capturer(model, [*own.items(), *originals * from_user], numbers, cutoff, angle_cutoff)
         try:
-            output, batched = capturer.graph(batched=True), True
+            (output, selects), batched = capturer.graph(batched=True), True
         except Exception:
             # It may be written for one structure at a time. Any other fault shows again here.
             batched = False
         if not batched:
-            output = capturer.graph(batched=False)
+            output, selects = capturer.graph(batched=False)
+        # A user's module may take another branch where it finds no rows or no triplets.
+        dimers = run_dimers(model, numbers, cutoff, angle_cutoff) if from_user and (selects or angle_cutoff) else []
         charges, spins = (
             accepted_range(model, probes[0], cutoff, angle_cutoff, key) if key in output.sources else None
             for key in ("charge", "spin")
@@ -79,10 +82,10 @@ def build_program(
     weights = {key: parameter.detach().numpy().copy() for key, parameter in own.items() if key in used}
     program = Program(name, cutoff, numbers, output, weights, batched, probes, "PyTorch", tuple(notes), angle_cutoff)
     program = without_unread_state(replace(program, charges=charges, spins=spins))
-    if not energies_agree(program, padded=False):
+    if not energies_agree(replace(program, probes=(*program.probes, *dimers)), padded=False):
         raise ConversionError(
             f"The converted {name} gives other energies than PyTorch does on the probe structures, so it was refused. "
-            "Look for a branch that only the smallest structures take, for state that changes between calls, or for "
-            "tensor values read outside PyTorch."
+            "Look for a branch that only the smallest structures or an empty selection take, for state that changes "
+            "between calls, or for tensor values read outside PyTorch."
         )
     return replace(program, paddable=program.paddable and energies_agree(program, padded=True))

@@ -39,11 +39,14 @@ def _crystal(sites: tuple[int, ...], count: int, numbers: Sequence[int], spacing
     return Atoms(elements, positions, cell=np.array(sites)[:, None] * basis, pbc=True)
 
 
+def _dimer(first: int, second: int, distance: float, cutoff: float) -> Atoms:
+    return Atoms([first, second], [[0, 0, 0], distance * OBLIQUE], cell=[3 * cutoff + 2] * 3, pbc=True)
+
+
 def _structures(numbers: Sequence[int], cutoff: float, angle_cutoff: float | None) -> tuple[list[Atoms], list[Atoms]]:
     """Ordinary crystals; and a lone atom, a stretched dimer, one element, and a dense crystal with an even count."""
     spacing, lightest = max(min(2.5, 0.7 * cutoff, 0.85 * (angle_cutoff or cutoff)), 0.8), numbers[:2]
-    box = {"cell": [3 * cutoff + 2] * 3, "pbc": True}
-    dimer = Atoms([numbers[0], numbers[-1]], [[0, 0, 0], 0.95 * cutoff * OBLIQUE], **box)
+    dimer = _dimer(numbers[0], numbers[-1], 0.95 * cutoff, cutoff)
     # About 90 neighbours, where the elements are small enough for that.
     dense = min(max(0.35 * cutoff, 1.7 * covalent_radii[list(lightest)].max(), 0.8), spacing)
     unusual = [
@@ -96,21 +99,34 @@ def _in_torch(model: Model, graph: Graph, dtype: torch.dtype) -> Result:
     return Result(float(energies.sum()), energies if len(energies) == count else None, forces, stress)
 
 
+def _probe(model: Model, atoms: Atoms, cutoff: float, angle_cutoff: float | None) -> Probe:
+    graph = _graph(atoms, cutoff, 0, _everything(angle_cutoff))
+    with OnCpu(model.dtype), InFloat64():
+        expected = _in_torch(model, graph, torch.float64)
+    return Probe(graph.numbers, graph.positions, graph.cell, expected, *graph.state)
+
+
+def _where_possible(model: Model, structures: list[Atoms], cutoff: float, angle_cutoff: float | None) -> list[Probe]:
+    probes = []
+    for atoms in structures:
+        with suppress(Exception):  # many a module was never meant for a lone atom
+            probes.append(_probe(model, atoms, cutoff, angle_cutoff))
+    return probes
+
+
 def run_probes(model: Model, numbers: Sequence[int], cutoff: float, angle_cutoff: float | None) -> tuple[Probe, ...]:
     """What the module's float64 copy gives."""
-
-    def probe(atoms: Atoms) -> Probe:
-        graph = _graph(atoms, cutoff, 0, _everything(angle_cutoff))
-        with OnCpu(model.dtype), InFloat64():
-            expected = _in_torch(model, graph, torch.float64)
-        return Probe(graph.numbers, graph.positions, graph.cell, expected, *graph.state)
-
     ordinary, unusual = _structures(numbers, cutoff, angle_cutoff)
-    probes = list(map(probe, ordinary))
-    for atoms in unusual:
-        with suppress(Exception):  # many a module was never meant for a lone atom
-            probes.append(probe(atoms))
-    return tuple(probes)
+    probes = [_probe(model, atoms, cutoff, angle_cutoff) for atoms in ordinary]
+    return *probes, *_where_possible(model, unusual, cutoff, angle_cutoff)
+
+
+def run_dimers(model: Model, numbers: Sequence[int], cutoff: float, angle_cutoff: float | None) -> list[Probe]:
+    """Each has one element and one distance, so that a selection by either is empty in some. None has a triplet."""
+    elements = dict.fromkeys((numbers[0], numbers[len(numbers) // 2], numbers[-1]))
+    distances = np.geomspace(min(0.7, cutoff / 2), 0.8 * cutoff, 4)
+    dimers = [_dimer(z, z, distance, cutoff) for z in elements for distance in distances]
+    return _where_possible(model, dimers, cutoff, angle_cutoff)
 
 
 def accepted_range(model: Model, probe: Probe, cutoff: float, angle_cutoff: float | None, key: str) -> tuple[int, int]:

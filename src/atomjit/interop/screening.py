@@ -1,7 +1,7 @@
 """Whether a module is a potential at all: its energy owes nothing to chance, and its forces are the gradient."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -75,14 +75,25 @@ def _gradient(energies: Tensor, data: Any) -> Tensor:
     return torch.autograd.grad(energies.sum() + 0 * data.edge_vec.sum(), data.edge_vec, retain_graph=True)[0]
 
 
+def _named_tensors(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
+    """Those in what a module returned, each with the keys that lead to it."""
+    if isinstance(value, Tensor):
+        yield name.lower(), value
+    elif hasattr(value, "items"):
+        for key, item in value.items():
+            yield from _named_tensors(item, f"{name}/{key}")
+    elif hasattr(value, "_asdict"):
+        yield from _named_tensors(value._asdict(), name)
+    elif isinstance(value, tuple | list) and not name:
+        pairs = zip(("energy", "forces"), value, strict=False)
+        yield from ((key, item) for key, item in pairs if isinstance(item, Tensor))
+    elif hasattr(value, "__dict__") and not name:
+        yield from _named_tensors(vars(value))
+
+
 def _has_direct_forces(returned: Any, energies: Any, data: Any) -> bool:
     """Whether the module itself gave forces, of which none are its energy's gradient, in any unit or sign."""
-    named = returned._asdict() if hasattr(returned, "_asdict") else returned
-    if isinstance(named, tuple | list) and len(named) == 2:
-        named = {"energy": named[0], "forces": named[1]}
-    if not hasattr(named, "items"):
-        return False
-    tensors = {str(name).lower(): value for name, value in named.items() if isinstance(value, Tensor)}
+    tensors = dict(_named_tensors(returned))
     given = [x.detach() for name, x in tensors.items() if "force" in name and x.shape == (len(data.z), 3) and x.any()]
     totals = [x for x in (energies, *(x for name, x in tensors.items() if "energ" in name)) if isinstance(x, Tensor)]
     if not (given and totals):

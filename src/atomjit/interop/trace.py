@@ -61,6 +61,10 @@ class Tracer(InFloat64):
             return node if value.requires_grad else build.stop_gradient(node)
         return node
 
+    @property
+    def selects(self) -> bool:
+        return bool(self._selections.by_length)
+
     def output(self, value: torch.Tensor) -> Node:
         return with_masks(self.argument(value), self._selections, self.places)
 

@@ -74,6 +74,8 @@ def _query(document: Any, limits: Limits) -> Query:
         )
     pbc = structure.cell is not None if structure.pbc is None else structure.pbc
     info = structure.model_dump(include={"charge", "spin"}, exclude_none=True)
+    if info.get("spin") == 1:  # surely a singlet, where in a file it might not be, and gets a warning
+        del info["spin"]
     return Query(Atoms(numbers, structure.positions, cell=structure.cell, pbc=pbc, info=info), structure.model)
 
 

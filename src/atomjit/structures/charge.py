@@ -1,7 +1,7 @@
 """A structure's total charge and spin multiplicity: read from `atoms.info`, or warned of where a model ignores them."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -34,6 +34,17 @@ class State(NamedTuple):
         return {key: value for key, value in self._asdict().items() if value is not None}
 
 
+def _under(info: Mapping[Any, Any], keys: Container[str]) -> dict[str, Any]:
+    """The entries with these keys, in capitals or not."""
+    return {key: value for key, value in info.items() if str(key).lower() in keys and value is not None}
+
+
+def entries_read(atoms: Atoms, needs: Needs) -> dict[str, Any]:
+    """The part of `atoms.info` that the model reads, unchecked."""
+    keys = CHARGE_KEYS * needs.charge + SPIN_KEYS * needs.spin
+    return _under(atoms.info, keys) if keys else {}
+
+
 def state_of(atoms: Atoms, needs: Needs) -> State:
     """A structure that states nothing is a neutral singlet."""
     return State(
@@ -46,9 +57,7 @@ def state_of(atoms: Atoms, needs: Needs) -> State:
 
 def _read(info: Mapping[str, Any], keys: tuple[str, ...], default: int, allowed: tuple[int, int], meaning: str) -> int:
     (least, most), found = allowed, {}
-    for key in keys:
-        if (value := info.get(key)) is None:
-            continue
+    for key, value in _under(info, keys).items():
         number = _number(value)
         if not (least <= number <= most and abs(number - round(number)) < 1e-6):
             raise StructureError(
@@ -65,7 +74,7 @@ def _read(info: Mapping[str, Any], keys: tuple[str, ...], default: int, allowed:
 def _number(value: Any) -> float:
     try:
         return np.nan if isinstance(value, bool | np.bool_) else float(np.asarray(value).item())
-    except (TypeError, ValueError, OverflowError):
+    except (TypeError, ValueError, OverflowError, RuntimeError):
         return np.nan
 
 
@@ -73,7 +82,7 @@ def stated_numbers(atoms: Atoms) -> dict[str, float]:
     """The charge and spin as stated, unchecked, unless they are those that go without saying."""
     stated = {}
     for name, keys, default in ("charge", CHARGE_KEYS, 0), ("spin", SPIN_KEYS, 1):
-        numbers = (_number(atoms.info[key]) for key in keys if atoms.info.get(key) is not None)
+        numbers = map(_number, _under(atoms.info, keys).values())
         if np.isfinite(number := next(numbers, default)) and number not in (0, default):
             stated[name] = number
     return stated
@@ -81,16 +90,15 @@ def stated_numbers(atoms: Atoms) -> dict[str, float]:
 
 def ignored_charge(atoms: Atoms, model_name: str, needs: Needs = NOTHING_MORE) -> str | None:
     """The warning for a structure that states a charge or a spin which the model does not read."""
-    read = CHARGE_KEYS * needs.charge + SPIN_KEYS * needs.spin
-    given = {key for key in read if atoms.info.get(key) is not None}
-    stated = [key for key, value in atoms.info.items() if key in _NEUTRAL and _differs(value, _NEUTRAL[key])]
+    read = entries_read(atoms, needs)
+    stated = [key for key, value in _under(atoms.info, _NEUTRAL).items() if _differs(value, _NEUTRAL[key.lower()])]
     if "initial_charges" in atoms.arrays and abs(atoms.arrays["initial_charges"].sum()) > 0.01:
-        stated += ["initial_charges"] * given.isdisjoint(CHARGE_KEYS)
+        stated += ["initial_charges"] * (not _under(read, CHARGE_KEYS))
     if "initial_magmoms" in atoms.arrays and atoms.arrays["initial_magmoms"].any():
-        stated += ["initial_magmoms"] * given.isdisjoint(SPIN_KEYS)
+        stated += ["initial_magmoms"] * (not _under(read, SPIN_KEYS))
     if not (listed := ", ".join(key for key in stated if key not in read)):
         return None
-    if read:
+    if needs.charge or needs.spin:
         keys = " and ".join(["charge"] * needs.charge + ["spin (the multiplicity)"] * needs.spin)
         return f"{model_name} ignores what this structure states as {listed}. It reads only {keys} from atoms.info."
     return (
@@ -109,4 +117,4 @@ def warn_if_charged(atoms: Atoms, model_name: str, needs: Needs = NOTHING_MORE) 
 def _differs(value: object, neutral: tuple[int, ...]) -> bool:
     if isinstance(value, Real):
         return value not in neutral
-    return value is not None and str(value).strip() not in ("", *map(str, neutral))
+    return str(value).strip() not in ("", *map(str, neutral))

@@ -1,6 +1,7 @@
 """ASE databases, those written by `atomjit relax` among them."""
 
 import sqlite3
+import warnings
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from functools import partial
@@ -69,13 +70,21 @@ def check_version(version: int) -> None:
         )
 
 
+def _state_in_data(row: AtomsRow) -> dict[str, Any]:
+    """ASE reserves the key "charge", so OMol and others keep it and the spin among a row's data."""
+    try:
+        data = row.data
+    except (ValueError, TypeError) as error:  # such as an object of another program's
+        warnings.warn(f"A row's data cannot be read ({error}), nor any charge or spin among them.", stacklevel=2)
+        return {}
+    return {key: data[key] for key in ("charge", "spin") if key in data}
+
+
 def atoms_of_row(row: AtomsRow) -> Atoms:
     """With the row's keys as its info; for one of our results, the info that the input had."""
     atoms = row.toatoms()
     if VERSION_KEY not in row:
-        # ASE reserves the key "charge", so OMol and others keep these among a row's data.
-        data = row.data if isinstance(row.data, dict) else {}
-        atoms.info = {key: data[key] for key in ("charge", "spin") if key in data} | dict(row.key_value_pairs)
+        atoms.info = _state_in_data(row) | dict(row.key_value_pairs)
         return atoms
     check_version(row[VERSION_KEY])
     if "error" in row and len(atoms) == 0:
