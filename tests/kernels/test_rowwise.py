@@ -93,7 +93,8 @@ def test_a_deep_product_whose_input_has_empty_blocks_matches_xla():
     terms = build.matmul(VECTORS, build.constant(random.normal(size=(3, 24)) / 9))
     sums = build.scatter("add", build.full((Formula(((blocks, (1, 0, 0)),)), 24), 0.0), index, terms)
     hidden = build.matmul(build.reshape(sums, (ATOMS, 24 * blocks)), build.constant(random.normal(size=(576, 20)) / 9))
-    assert_kernels_match_xla(build.reshape(build.reduce("sum", build.apply("tanh", hidden), (1,)), (ATOMS,)))
+    silu = build.apply("multiply", hidden, build.apply("sigmoid", hidden))  # its slope is what is kept
+    assert_kernels_match_xla(build.reshape(build.reduce("sum", silu, (1,)), (ATOMS,)))
 
 
 def test_functions_are_accurate_relative_to_their_values():

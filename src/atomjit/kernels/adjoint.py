@@ -24,12 +24,17 @@ def differentiate(routine: Routine, varies: Sequence[bool], kept_depth: int) -> 
     return _Adjoint(routine, varies, kept_depth).pair()
 
 
-def _worth_keeping(steps: Sequence[Step], depth: int) -> set[int]:
-    """The products, or the sums that they only go into, whose matrices are this deep in all."""
+def _users(steps: Sequence[Step]) -> dict[int, list[int]]:
     users = defaultdict(list)
     for k, step in enumerate(steps):
         for n in step.inputs:
             users[n].append(k)
+    return users
+
+
+def _worth_keeping(steps: Sequence[Step], depth: int) -> set[int]:
+    """The products, or the sums that they only go into, whose matrices are this deep in all."""
+    users = _users(steps)
     depths: dict[int, int] = defaultdict(int)
     for k, (action, inputs, _) in enumerate(steps):
         if isinstance(action, Linear):
@@ -63,8 +68,9 @@ class _Adjoint:
                 writes.append(Write(gradient, action.array, action.index, action.offset))
             else:
                 self.pull_back(k, gradient)
+        forward_steps = self.keep_slopes()
         varying = tuple(sorted({write.array for write in writes}))
-        results = routine.results + tuple(steps[write.step].width for write in self.kept)
+        results = routine.results + tuple(forward_steps[write.step].width for write in self.kept)
         backward = Routine(
             steps=tuple(self.new),
             writes=tuple(write._replace(array=varying.index(write.array)) for write in writes),
@@ -72,7 +78,23 @@ class _Adjoint:
             results=tuple(routine.arrays[k] for k in varying),
             indices=routine.indices,
         )
-        return Pair(replace(routine, writes=(*routine.writes, *self.kept), results=results), backward, varying)
+        return Pair(
+            replace(routine, steps=forward_steps, writes=(*routine.writes, *self.kept), results=results),
+            backward,
+            varying,
+        )
+
+    def keep_slopes(self) -> tuple[Step, ...]:
+        """Where only one function of a kept value is needed, that is kept instead. Returns the forward steps."""
+        steps, users = list(self.routine.steps), _users(self.new)
+        for place, write in enumerate(self.kept):
+            read = self.values[write.step]
+            match [self.new[user] for user in users[read]]:
+                case [Step(Apply(), (_,)) as slope]:
+                    self.new[users[read][0]] = self.new[read]
+                    self.kept[place] = write._replace(step=len(steps))
+                    steps.append(slope._replace(inputs=(write.step,)))
+        return tuple(steps)
 
     def value(self, wanted: int) -> int:
         """Made on first use, so that it is computed close to that."""

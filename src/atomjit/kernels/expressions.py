@@ -51,6 +51,10 @@ def _flat(g: Expression, y: Expression, *operands: Expression) -> tuple[None, ..
     return (None,) * len(operands)
 
 
+def _never(*_: Expression) -> tuple[None, ...]:
+    raise NotImplementedError("only a backward pass has this function")
+
+
 def _to_the_chosen(g: Expression, y: Expression, a: Expression, b: Expression) -> tuple[Expression, Expression]:
     """A tie shares it, as in PyTorch."""
     share = g * _of("where", _of("equal", a, b), _HALF, _of("equal", a, y))
@@ -76,6 +80,8 @@ FUNCTIONS = {
     "stop_gradient": Function("{}", _flat),
     "sqrt": Function("root({})", lambda g, y, a: (g / (y + y),)),
     "sigmoid": Function("sigmoid({})", lambda g, y, a: (g * (y * (_ONE - y)),)),
+    "silu": Function("{0} * sigmoid({0})", lambda g, y, a: (g * _of("silu_slope", a),)),
+    "silu_slope": Function("silu_slope({})", _never),
     "tanh": Function("hyperbolic_tangent({})", lambda g, y, a: (g * (_ONE - y * y),)),
     "exp": Function("exponential({})", lambda g, y, a: (g * y,)),
     "expm1": Function("exponential_less_one({})", lambda g, y, a: (g * (y + _ONE),)),

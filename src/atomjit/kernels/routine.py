@@ -140,6 +140,8 @@ class Steps(list[Step]):
         return self.add(Number(float(value)), (), 1)
 
     def apply(self, function: str, *inputs: int) -> int:
+        if function == "multiply" and self[max(inputs)][:2] == (Apply("sigmoid"), (min(inputs),)):
+            function, inputs = "silu", (min(inputs),)  # whose slope is then one value, which can be kept
         return self.add(Apply(function), inputs, max(self[k].width for k in inputs))
 
     def spread(self, step: int, width: int) -> int:

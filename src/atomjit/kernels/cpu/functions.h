@@ -41,6 +41,11 @@ INLINE V exponential_less_one(V x) {
 
 INLINE V sigmoid(V x) { return 1 / (1 + bounded_exponential(clipped(-x, 80))); }
 
+INLINE V silu_slope(V x) {
+  V s = sigmoid(x);
+  return s + x * s * (1 - s);
+}
+
 // Near zero the difference would cancel, and a norm that follows would magnify the error, so a series takes over.
 INLINE V hyperbolic_tangent(V x) {
   V s = x * x;

@@ -18,10 +18,15 @@ INLINE real* address(const Tile* t, Place place, long i) {
   return place.start + (place.through < 0 ? i : t->at[place.through][i]) * place.stride;
 }
 
+INLINE void move_numbers(const Tile* t, Place to, Place from, int add) {
+#pragma GCC unroll 4
+  for (long i = 0, rows = t->rows; i < rows; i++) *address(t, to, i) = *address(t, from, i) + (add ? *address(t, to, i) : -0.0f);
+}
+
 void move_each(const Tile* t, Place to, Place from, int width, int add) {
   if (width > 1) for (long i = 0; i < t->rows; i++) move(address(t, to, i), address(t, from, i), width, add);
-  else if (add) for (long i = 0; i < t->rows; i++) *address(t, to, i) += *address(t, from, i);
-  else for (long i = 0; i < t->rows; i++) *address(t, to, i) = *address(t, from, i);
+  else if (add) move_numbers(t, to, from, 1);
+  else move_numbers(t, to, from, 0);
 }
 
 INLINE int any_in_block(real* const* from, long first, long last, int k) {
