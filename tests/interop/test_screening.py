@@ -56,8 +56,7 @@ def test_forces_that_are_the_gradient_are_accepted_in_any_unit():
     [
         (lambda self, data, x: {"energy": x.sum(1), "forces": x[:, :3]}, None),
         (lambda self, data, x: {"energy": x.sum(1), "forces": x[:, :3]}, lambda m, data: m(data)["energy"]),
-        (lambda self, data, x: (x.sum(1), x[:, :3]), lambda m, data: m(data)[0]),
-        (lambda self, data, x: (x.sum(1), x[:, :3], torch.eye(3)), lambda m, data: m(data)[0]),
+        (lambda self, data, x: (x.sum(1), x[:, :3], torch.eye(3)), None),
         (lambda self, data, x: {"e": x.sum(1), "forces": {"head": x[:, :3]}}, lambda m, data: m(data)["e"]),
         (lambda self, data, x: SimpleNamespace(e=x.sum(1), forces=x[:, :3]), lambda m, data: m(data).e),
     ],
@@ -65,3 +64,10 @@ def test_forces_that_are_the_gradient_are_accepted_in_any_unit():
 def test_forces_that_are_predicted_directly_are_refused(finish, forward):
     with pytest.raises(ConversionError, match="predicts forces directly"):
         atomjit.convert(Pair(finish), cutoff=CUTOFF, elements=ELEMENTS, forward=forward)
+
+
+def test_unnamed_vectors_that_an_adapter_leaves_out_only_warn():
+    module = Pair(lambda self, data, x: (x.sum(1), x[:, :3]))
+    with pytest.warns(UserWarning, match="If it predicts forces directly"):
+        program = capture(module, cutoff=CUTOFF, elements=ELEMENTS, forward=lambda m, data: m(data)[0])
+    assert "a vector for each atom" in program.notes[-1]

@@ -67,8 +67,12 @@ def capture(
     numbers, name = _atomic_numbers(elements), name or type(module).__name__
     with _undoing_import_effects():
         from atomjit.interop.pipeline import build_program
+        from atomjit.interop.screening import UNNAMED_VECTORS
 
-        return build_program(module, forward, float(cutoff), angle_cutoff, numbers, name, from_user)
+        program = build_program(module, forward, float(cutoff), angle_cutoff, numbers, name, from_user)
+    if UNNAMED_VECTORS in program.notes:
+        warnings.warn(f"{UNNAMED_VECTORS}.", stacklevel=3)
+    return program
 
 
 @contextmanager

@@ -13,6 +13,10 @@ from atomjit.support.errors import ConversionError
 
 _ROUNDING = 1e-5  # of the largest gradient: constants that were stored in float32 make an invariance this inexact
 _FORCE_MISMATCH = 1e-3
+UNNAMED_VECTORS = (
+    "The module also returns a vector for each atom, which was left out. If it predicts forces directly, this is "
+    "another model: its forces are the energy's gradient"
+)
 
 
 class Screen:
@@ -20,7 +24,9 @@ class Screen:
 
     def __init__(self, forward: Callable | None) -> None:
         self.forward = forward or (lambda module, data: module(data))
+        self._adapted = forward is not None
         self.notes: list[str] = []
+        self._has_draws = False
         self._problem: ConversionError | None = None
         self._started = False
         self._scale = 0.0  # the largest gradient so far, as a lone atom has none
@@ -29,7 +35,7 @@ class Screen:
         """The `forward` to capture."""
         if self._problem:
             raise self._problem
-        return self._with_fixed_draws if self.notes else self.forward
+        return self._with_fixed_draws if self._has_draws else self.forward
 
     def _with_fixed_draws(self, module: torch.nn.Module, data: Any) -> Any:
         with Draws():
@@ -44,10 +50,15 @@ class Screen:
         # Only on the first probe, an ordinary crystal: elsewhere the forces may be no more than rounding.
         first, self._started = not self._started, True
         if first and returned and _has_direct_forces(returned[-1], energies, data):
-            raise faults.direct_forces()
+            if not (self._adapted and type(returned[-1]) in (tuple, list)):
+                raise faults.direct_forces()
+            self.notes.append(UNNAMED_VECTORS)  # they may as well be dipoles
         if isinstance(energies, Tensor) and draws.places:
             self._scale = max(self._scale, _largest(_gradient(energies, data)))
-            self.notes = ["A random draw was fixed, as the probes' results do not depend on it"]
+            self.notes += ["A random draw was fixed, as the probes' results do not depend on it"] * (
+                not self._has_draws
+            )
+            self._has_draws = True
             with Draws(seed=len(data.z)):
                 change = self.forward(module, _copy(data)) - energies
             if (

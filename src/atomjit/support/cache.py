@@ -135,7 +135,8 @@ def _building(entry: Path) -> Iterator[None]:
 def _store(entry: Path, content: bytes) -> Path | None:
     partial = entry / f"{uuid.uuid4()}.partial"
     try:
-        _evict(_limit() - len(content))
+        with suppress(FileNotFoundError):  # another process removed an entry while this one listed them
+            _evict(_limit() - len(content))
         _make_entry(entry)  # again, in case the cache was deleted meanwhile
         partial.touch(mode=0o600)
         partial.write_bytes(content)
