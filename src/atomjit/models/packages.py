@@ -54,7 +54,7 @@ def require_python(family: Family) -> None:
 def require_packages(family: Family, purpose: str) -> dict[str, str]:
     """The versions that a conversion would use, found without importing anything.
 
-    Another version than the required one is refused: it may read the same weights and give other results, and the
+    Another version than a pinned one is refused: it may read the same weights and give other results, and the
     authors' calculator would agree with those.
     """
     require_python(family)
@@ -62,7 +62,7 @@ def require_packages(family: Family, purpose: str) -> dict[str, str]:
     for name in dict.fromkeys([*family.requirements, family.authors]):
         if package := find_package(family, name):
             versions[name], specifier = package.version, family.requirements.get(name, "")
-            if not SpecifierSet(specifier).contains(package.version, prereleases=True):
+            if specifier.startswith("==") and not SpecifierSet(specifier).contains(package.version):
                 raise missing_package(family, purpose, f"{name}{specifier}, not the installed {package.version}")
         elif name in family.requirements:
             raise missing_package(family, purpose, name)
