@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 
 from atomjit.structures.graph import find_neighbours
 from atomjit.structures.lattice import lattice_of
+from atomjit.structures.needs import Needs
 from atomjit.workflows.relaxation.batch import Batch, prepare
 from atomjit.workflows.relaxation.cell_filter import LARGEST_LOG_STRAIN, exponential
 from atomjit.workflows.relaxation.settings import Settings
@@ -28,7 +29,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:logm result", "ignore:Set OLD_ER
 
 class EmtEngine:
     batch_atoms, batch_structures, skin = 100, 2, 0.6
-    program = SimpleNamespace(name="EMT")
+    program, needs = SimpleNamespace(name="EMT"), Needs()
 
     def graph(self, atoms, skin):
         return find_neighbours(atoms, lattice_of(atoms.cell.array, atoms.pbc, len(atoms)), 5.0, skin)
