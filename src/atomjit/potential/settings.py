@@ -5,10 +5,10 @@ import functools
 import os
 import re
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 import jax
-import jax.extend.backend
 import numpy as np
 
 from atomjit.support.errors import ModelError
@@ -38,8 +38,14 @@ def device_name(device: Any) -> str:
 @functools.cache
 def _first_user() -> int:
     # Freeing the runtime joins its threads. A forked process has none of them, and would hang as it exits.
-    clients = ctypes.py_object(list(jax.extend.backend.backends().values()))
-    os.register_at_fork(after_in_child=lambda: ctypes.pythonapi.Py_IncRef(clients))
+    clients: list = []
+
+    def find_clients() -> None:
+        clients[:] = import_module("jax.extend.backend").backends().values()  # slow to import, and few runs fork
+
+    os.register_at_fork(
+        before=find_clients, after_in_child=lambda: ctypes.pythonapi.Py_IncRef(ctypes.py_object(clients))
+    )
     return os.getpid()
 
 
