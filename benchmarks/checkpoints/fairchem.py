@@ -72,7 +72,7 @@ def write(folder: Path, small: bool, release: str = "UMA-1.1", **settings: Any) 
         for name, weight in model.named_parameters():
             if "affine" in name or "source_embedding" in name or "target_embedding" in name:
                 weight += 0.2 * torch.randn_like(weight)  # as made, these would hide a mistake in their use
-            elif name.endswith(".weights"):
+            elif name.startswith("backbone") and name.endswith(".weights"):
                 weight *= 2 * len(weight) ** 0.5  # a mean of random experts would be too small to matter
             elif name.endswith("rad_func.net.6.weight"):
                 weight *= 4  # for forces of about 1 eV/Å
