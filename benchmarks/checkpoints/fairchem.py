@@ -74,6 +74,8 @@ def write(folder: Path, small: bool, release: str = "UMA-1.1", **settings: Any) 
                 weight += 0.2 * torch.randn_like(weight)  # as made, these would hide a mistake in their use
             elif name.startswith("backbone") and name.endswith(".weights"):
                 weight *= 2 * len(weight) ** 0.5  # a mean of random experts would be too small to matter
+            elif name.endswith(".weights"):
+                weight *= 2  # the head's are chosen by task, not mixed
             elif name.endswith("rad_func.net.6.weight"):
                 weight *= 4  # for forces of about 1 eV/Å
         tasks = [_task(dataset, quantity) for dataset in _TASKS for quantity in ("energy", "forces", "stress")]
