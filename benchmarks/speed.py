@@ -141,16 +141,16 @@ def plot(results: dict, arguments: argparse.Namespace) -> None:
             if times:
                 axes.loglog(list(times), list(times.values()), "o-", color=COLOURS[side], label=side)
         for atoms in ours.keys() & theirs.keys():
-            middle = (ours[atoms] * theirs[atoms]) ** 0.5
-            axes.text(
-                atoms, middle, f"{theirs[atoms] / ours[atoms]:.0f}×", ha="center", color="tab:blue", weight="bold"
-            )
+            place = {"xytext": (0, 7), "textcoords": "offset points", "ha": "center"}
+            ratio = f"{theirs[atoms] / ours[atoms]:.0f}×"
+            axes.annotate(ratio, (atoms, ours[atoms]), color=COLOURS[OURS], weight="bold", **place)
         axes.set(title=title(model), xlabel=f"{arguments.element} atoms")
         axes.set_xticks(list(ours), map(str, ours))
         axes.minorticks_off()
         axes.margins(0.1)
     panels[0].set_ylabel("CPU ms a step" if arguments.cpu_time else "ms a step")
-    max(panels, key=lambda axes: len(axes.lines)).legend(frameon=False)
+    fullest = max(panels, key=lambda axes: len(axes.lines))
+    figure.legend(*fullest.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(arguments.output / "speed.png", dpi=110)
 
 
