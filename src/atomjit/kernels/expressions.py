@@ -134,7 +134,7 @@ def gradients(result: Expression, gradient: Expression, *variables: Expression) 
     return list(totals.values())
 
 
-def total(parts: Iterator[Any]) -> Any:
+def total(parts: Iterator[Expression]) -> Expression:
     return sum(parts, next(parts))
 
 

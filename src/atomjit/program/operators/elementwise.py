@@ -20,8 +20,8 @@ from atomjit.program.graph import FLOAT, STRUCTURES, Node, Operator, Shape, comm
 from atomjit.program.operators.arranging import Reshape, Slice
 from atomjit.program.operators.leaves import Input, Iota, Scalar
 
-_COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
-_PREDICATES = _COMPARISONS | {"isnan", "isinf"}
+COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
+_PREDICATES = COMPARISONS | {"isnan", "isinf"}
 _SPECIAL = {"sigmoid", "erf", "erfc"}  # NumPy and JAX know all the others by these names
 FUNCTIONS = _PREDICATES | _SPECIAL | {
     "add", "subtract", "multiply", "divide", "floor_divide", "remainder", "fmod", "power", "maximum", "minimum",
@@ -80,7 +80,7 @@ class Elementwise(Operator):
                 return replace(row_by_row(node), pointer=pointer._replace(stride=pointer.stride * factor))
             case "add", [Pointer() as pointer, None], _ if is_below(node.inputs[1], pointer.stride):
                 return replace(row_by_row(node), pointer=pointer)
-            case function, [Pointer() as a, Pointer() as b], _ if function in _COMPARISONS and a[:2] == b[:2]:
+            case function, [Pointer() as a, Pointer() as b], _ if function in COMPARISONS and a[:2] == b[:2]:
                 return row_by_row(node).also(Reads.STRUCTURE)
         return computed(node)
 

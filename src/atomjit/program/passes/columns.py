@@ -14,6 +14,7 @@ from atomjit.program.operators import Broadcast, Concat, Matmul, Reshape, Slice,
 from atomjit.program.passes.mixing import Mixed, mixed
 
 ONE = 0  # the column that holds the number one; constants are multiples of it
+MOST_COLUMNS = 1 << 17  # of one row; a wider tensor is left as it is
 _MOST_RUNS = 16
 
 

@@ -30,10 +30,18 @@ from atomjit.program.operators import (
     Transpose,
     Update,
 )
-from atomjit.program.passes.columns import ONE, Blocks, Columns, atom_axis, constant_like, rearranged, swapped
+from atomjit.program.passes.columns import (
+    MOST_COLUMNS,
+    ONE,
+    Blocks,
+    Columns,
+    atom_axis,
+    constant_like,
+    rearranged,
+    swapped,
+)
 from atomjit.program.passes.mixing import Messages, Mixed, add_blocks, finish_convolutions, mixed
 
-_MOST_COLUMNS = 1 << 17
 _MOST_PIECES = 256  # each path of a convolution is one
 _FEW_COLUMNS = 32
 
@@ -59,7 +67,7 @@ class _Layout:
     def columns(self, node: Node) -> Columns | None:
         if node not in self._columns and node.dtype == FLOAT and (found := atom_axis(node.shape)):
             axis, single = found
-            if axis == 0 and math.prod(single) <= _MOST_COLUMNS:
+            if axis == 0 and math.prod(single) <= MOST_COLUMNS:
                 block = build.reshape(self._dense[node], (ATOMS, math.prod(single[:-1]), single[-1]))
                 self._columns[node] = Columns(self.blocks.add(block).reshape(single), np.ones(single), 0)
         return self._columns.get(node)
@@ -79,7 +87,7 @@ class _Layout:
         result = None
         if isinstance(node.op, Messages):
             result = self.messages(node, node.op)
-        elif found and math.prod(found[1]) <= _MOST_COLUMNS:
+        elif found and math.prod(found[1]) <= MOST_COLUMNS:
             result = self.derive(node, *found)
         if result:
             self._columns[node] = result

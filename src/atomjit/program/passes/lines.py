@@ -35,13 +35,12 @@ from atomjit.program.operators import (
     Update,
 )
 from atomjit.program.operators.lines import Term
-from atomjit.program.passes.columns import ONE, Columns, constant_like, rearranged, swapped
+from atomjit.program.passes.columns import MOST_COLUMNS, ONE, Columns, constant_like, rearranged, swapped
 from atomjit.program.passes.elements import element_table, species_node
 from atomjit.program.passes.runs import WIDE, IrregularError, Lines, fixed, flat
 from atomjit.program.passes.simplify import fill_of
 
 ROWS = ATOMS, EDGES, TRIPLETS
-_MOST_COLUMNS = 1 << 17
 _MOST_UNROLLED = 1024  # terms of a sum
 _ARRANGING = Reshape | Transpose | Broadcast | Slice | Update | Concat
 _LOGIC = {"bitwise_and": "multiply", "bitwise_or": "maximum", "bitwise_xor": "not_equal"}
@@ -59,7 +58,7 @@ def _layout_of(shape: Shape) -> tuple[Dim, int, tuple[int, ...]] | None:
     if not (rows := rows_in(shape)) or (count := Formula(((1, rows.kind.value),))) not in ROWS:
         return None
     single, per_row = for_one_row(shape), shape[rows.axis].terms[0][0]
-    return (count, rows.axis, single) if per_row % 1 == 0 and 0 < math.prod(single) <= _MOST_COLUMNS else None
+    return (count, rows.axis, single) if per_row % 1 == 0 and 0 < math.prod(single) <= MOST_COLUMNS else None
 
 
 def _as_matrix(x: Node) -> Node:
@@ -289,7 +288,7 @@ class _Expansion:
 
     def unrolled(self, lines: Lines, a: Columns, b: Columns, shape: tuple[int, ...]) -> Columns:
         depth = a.index.shape[-1]
-        if math.prod(shape) * depth > 16 * _MOST_COLUMNS:
+        if math.prod(shape) * depth > 16 * MOST_COLUMNS:
             raise IrregularError
         a = a.map(lambda array: np.broadcast_to(array[..., :, None, :], (*shape, depth)).reshape(-1, depth))
         b = swapped(b).map(lambda array: np.broadcast_to(array[..., None, :, :], (*shape, depth)).reshape(-1, depth))

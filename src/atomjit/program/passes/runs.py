@@ -13,12 +13,12 @@ from atomjit.program import build
 from atomjit.program.evaluate import value_of
 from atomjit.program.graph import Dim, Node, Operator
 from atomjit.program.operators import Elementwise, Slice, StopGradient
+from atomjit.program.operators.elementwise import COMPARISONS
 from atomjit.program.operators.lines import Linear, Truth
 from atomjit.program.passes.columns import ONE, Columns
 from atomjit.support.cache import digest
 
 WIDE = 8  # fewer channels are kept as separate numbers, which run with the rows as their vector axis
-COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
 _MOST_RUNS = 256
 _LARGEST_FACTOR = 1e10  # that stays outside a product; without a larger one, the line could leave float32's range
 
